@@ -1,0 +1,1 @@
+"""The built-in checks, a package each. None imports another."""

@@ -1,0 +1,1 @@
+"""The subcommands of `gpucheck`: a module each, with `add_arguments(parser)` and `main(arguments)`."""

@@ -1,0 +1,1 @@
+"""The real or simulated GPU, and the tap that observes it."""

@@ -1,0 +1,55 @@
+"""Keeps count of what the simulator was asked for and cannot do. Imports no torch."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable
+
+_PREFIX = "gpucheck's simulated GPU does not support "
+_features: list[str] = []
+_native_sources: list[Callable[[], Iterable[str]]] = []
+
+
+class NotSimulated(NotImplementedError):
+    """Creating one is enough to count the test as not checked, so code that catches it hides nothing."""
+
+    def __init__(self, feature: str) -> None:
+        feature = feature.removeprefix(_PREFIX)  # As when it is unpickled.
+        super().__init__(message(feature))
+        note(feature)
+
+
+def message(feature: str) -> str:
+    return _PREFIX + feature
+
+
+def note(feature: str) -> None:
+    if feature not in _features:
+        _features.append(feature)
+
+
+def add_source(take_features: Callable[[], Iterable[str]]) -> None:
+    """For native code, which keeps its own list and raises errors with the text of `message`."""
+    _native_sources.append(take_features)
+
+
+def take() -> list[str]:
+    """The messages for the features asked for since the last call."""
+    for source in _native_sources:
+        for feature in source():
+            note(feature)
+    taken = [message(feature) for feature in _features]
+    del _features[: len(taken)]
+    return taken
+
+
+def behind(error: BaseException | None) -> str | None:
+    """The message of the gap that caused `error`. It goes by text, which survives threads and processes."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        for text in error.args:
+            if isinstance(text, str) and (match := re.search(re.escape(_PREFIX) + ".*", text)):
+                return match[0]
+        error = error.__cause__ or error.__context__
+    return None

@@ -1,0 +1,119 @@
+"""What a check yields: plain data that crosses processes as JSON."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+Severity = Literal["error", "warning"]
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    summary: str
+    severity: Severity = "error"
+
+
+@dataclass(frozen=True)
+class Location:
+    path: str  # Relative to the root directory, with forward slashes; absolute if outside it.
+    line: int
+    function: str = ""
+    source: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.path}:{self.line}"
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """One paragraph of a finding: a sentence, and the lines that it is about, innermost first."""
+
+    title: str
+    stack: tuple[Location, ...] = ()
+
+
+@dataclass(frozen=True)
+class Finding:
+    rule: str
+    message: str  # One line that stands alone: summaries and annotations show little else.
+    location: Location  # The line to blame.
+    evidence: tuple[Evidence, ...] = ()
+    why: str = ""
+    fix: str = ""
+    related: Location | None = None  # The second line of a pair, such as a race's earlier access.
+    count: int = 1
+    details: Mapping[str, Any] = field(default_factory=dict)  # JSON types only.
+    enforced: bool = False  # An error whatever the severities, suppressions and baseline say.
+    silenced: str = ""  # Why it does not count, if it does not.
+    # The plugin fills in the rest.
+    check: str = ""
+    nodeid: str = ""
+    severity: Severity = "error"
+
+    def to_json(self) -> dict[str, Any]:
+        data = asdict(self)
+        data["evidence"] = [{**part, "stack": list(part["stack"])} for part in data["evidence"]]
+        location = data.pop("location")
+        return {"rule": self.rule, "severity": self.severity, "nodeid": self.nodeid, **location, **data}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Finding:
+        fields = dict(data)
+        fields["location"] = Location(*(fields.pop(key) for key in ("path", "line", "function", "source")))
+        fields["related"] = fields["related"] and Location(**fields["related"])
+        fields["evidence"] = tuple(
+            Evidence(part["title"], tuple(Location(**frame) for frame in part["stack"]))
+            for part in fields["evidence"]
+        )
+        return cls(**fields)
+
+
+@dataclass(frozen=True)
+class Unchecked:
+    """Something that a check could not judge. The test then never counts as clean."""
+
+    reason: str
+    # The plugin fills in the rest.
+    check: str = ""
+    nodeid: str = ""
+
+
+@dataclass(frozen=True)
+class Count:
+    """A number for the summary. Counts of one check and name are added up over the run."""
+
+    name: str
+    value: int = 1
+    check: str = ""
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """Work for the end of the run, handed to `Check.finish` in the process that reports."""
+
+    data: Any  # JSON types only.
+    check: str = ""
+    nodeid: str = ""
+
+
+Result = Finding | Unchecked | Count | Deferred
+
+_PLAIN_RESULTS: dict[str, type[Unchecked | Count | Deferred]] = {
+    "Unchecked": Unchecked,
+    "Count": Count,
+    "Deferred": Deferred,
+}
+
+
+def encode(result: Result) -> dict[str, Any]:
+    data = result.to_json() if isinstance(result, Finding) else dict(vars(result))
+    return {"type": type(result).__name__, "data": data}
+
+
+def decode(encoded: Mapping[str, Any]) -> Result:
+    if encoded["type"] == "Finding":
+        return Finding.from_json(encoded["data"])
+    return _PLAIN_RESULTS[encoded["type"]](**encoded["data"])

@@ -1,0 +1,48 @@
+"""The entry point. It loads in every pytest run, so it imports no torch."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import pytest
+
+from pytest_gpucheck import builtin, hookspecs, session
+
+pytest_plugins = builtin.plugin_names()
+
+
+def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
+    pluginmanager.add_hookspecs(hookspecs)
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("gpucheck", "GPU bugs in PyTorch code")
+    for setting in session.all_settings():
+        setting.declare(parser)
+    group.addoption(
+        "--no-gpucheck", dest="gpucheck", action="store_false", default=None, help="Switch gpucheck off."
+    )
+
+
+@pytest.hookimpl(tryfirst=True)  # Conftests ask torch for CUDA, so the device comes before them.
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    options = early_config.known_args_namespace
+    if not (options.help or options.version):
+        with _uncaptured(early_config):
+            session.open_engine(early_config, options)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    for marker in session.all_markers():
+        config.addinivalue_line("markers", marker)
+    if not (config.option.help or config.option.version):
+        session.attach(config)
+
+
+@contextlib.contextmanager
+def _uncaptured(config: pytest.Config) -> Iterator[None]:
+    """Lets the user see that the native part is being built."""
+    capture = config.pluginmanager.getplugin("capturemanager")
+    with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
+        yield
