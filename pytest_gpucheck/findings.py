@@ -47,7 +47,8 @@ class Finding:
     count: int = 1
     details: Mapping[str, Any] = field(default_factory=dict)  # JSON types only.
     enforced: bool = False  # An error whatever the severities, suppressions and baseline say.
-    silenced: str = ""  # Why it does not count, if it does not.
+    silenced: str = ""  # What silences it, if anything does.
+    silenced_reason: str = ""  # The reason that the user gave there.
     # The plugin fills in the rest.
     check: str = ""
     nodeid: str = ""
