@@ -1,0 +1,29 @@
+"""The simulator's native part, built at the first import."""
+
+from __future__ import annotations
+
+import importlib.machinery
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+from pytest_gpucheck.check import CannotStart
+from pytest_gpucheck.device.build import build
+
+
+def _load() -> Any:
+    path = str(build("simulator", Path(__file__).with_name("native")))
+    loader = importlib.machinery.ExtensionFileLoader("gpucheck_simulator", path)
+    try:
+        module = importlib.util.module_from_spec(
+            importlib.machinery.ModuleSpec(loader.name, loader, origin=path)
+        )
+        loader.exec_module(module)
+    except ImportError as error:
+        raise CannotStart(
+            f"its native part cannot be loaded ({error}). Delete that file to build it anew."
+        ) from None
+    return module
+
+
+native = _load()

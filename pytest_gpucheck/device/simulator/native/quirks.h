@@ -1,0 +1,187 @@
+// Where a GPU's operator differs from the CPU's: the devices that it accepts, when it makes the host wait,
+// and the types that it takes.
+#pragma once
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include "host_view.h"
+
+namespace simulator {
+using torch::jit::Stack;
+
+inline bool is_named(const OperatorHandle& op, std::initializer_list<std::string_view> names) {
+  std::string_view full = op.schema().name();
+  return full.starts_with("aten::") && std::ranges::find(names, full.substr(6)) != names.end();
+}
+
+inline bool accepts_host_tensors(const OperatorHandle& op) {
+  return is_named(op, {"copy_", "index", "_index_put_impl_", "_ctc_loss", "_ctc_loss_backward", "is_set_to"});
+}
+
+inline bool only_changes_metadata(const OperatorHandle& op) { return is_named(op, {"resize_", "set_", "is_set_to"}); }
+
+// ---- Hidden synchronisation ----
+
+using WaitRule = bool (*)(const IValue* arguments);
+
+// A mask is turned into indices by nonzero, and CPU indices are uploaded by a blocking copy.
+inline bool indexing_waits(const IValue* arguments) {
+  for (const IValue& index : arguments[1].toListRef()) {
+    if (!index.isTensor() || !index.toTensor().defined()) continue;
+    const Tensor& tensor = index.toTensor();
+    if (tensor.is_cpu() || tensor.scalar_type() == kBool || tensor.scalar_type() == kByte) return true;
+  }
+  return false;
+}
+
+// `x[mask] = 1` is a masked_fill_.
+inline bool index_put_waits(const IValue* arguments) {
+  const Tensor& value = arguments[2].toTensor();
+  int masks = 0, others = 0;
+  for (const IValue& index : arguments[1].toListRef()) {
+    if (!index.isTensor() || !index.toTensor().defined()) continue;
+    const Tensor& tensor = index.toTensor();
+    (tensor.is_cuda() && (tensor.scalar_type() == kBool || tensor.scalar_type() == kByte) ? masks : others)++;
+  }
+  if (value.is_cpu() && value.numel() == 1 && masks == 1 && !others && !arguments[3].toBool()) return false;
+  return indexing_waits(arguments) || value.is_cpu();
+}
+
+inline bool copy_waits(const IValue* arguments) {
+  const Tensor &to = arguments[0].toTensor(), &from = arguments[1].toTensor();
+  return !arguments[2].toBool() && to.numel() && to.is_cuda() != from.is_cuda();
+}
+
+inline WaitRule wait_rule(const OperatorHandle& op) {
+  if (is_named(op, {"copy_"})) return copy_waits;
+  if (is_named(op, {"index"})) return indexing_waits;
+  if (is_named(op, {"_index_put_impl_"})) return index_put_waits;
+  if (is_named(op, {"repeat_interleave"})) return [](const IValue* arguments) { return arguments[1].isNone(); };
+  if (is_named(op, {"histc"}))
+    return [](const IValue* arguments) { return arguments[2].toScalar().toDouble() == arguments[3].toScalar().toDouble(); };
+  if (op.hasTag(at::Tag::data_dependent_output) || op.hasTag(at::Tag::dynamic_output_shape) ||
+      is_named(op, {"_linalg_eigh", "linalg_eig", "linalg_eigvals", "_linalg_eigvals", "_linalg_svd", "linalg_matrix_exp"}))
+    return [](const IValue*) { return true; };
+  return nullptr;
+}
+
+// ---- Types ----
+
+// Runs on CPU tensors. The stack holds this call's arguments and nothing else.
+using HostKernel = void (*)(const OperatorHandle&, Stack*);
+
+inline void run_cpu_kernel(const OperatorHandle& op, Stack* stack) {
+  op.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), stack);
+}
+
+// Runs the kernel with each tensor in the type that `widen` gives, and returns results in the first one's own type.
+inline void run_widened(const OperatorHandle& op, Stack* stack, ScalarType (*widen)(ScalarType)) {
+  std::optional<ScalarType> narrow;
+  std::vector<std::pair<Tensor, Tensor>> written;
+  for (size_t i = 0; i < stack->size(); i++) {
+    map_tensors((*stack)[i], [&](const Tensor& tensor) {
+      if (widen(tensor.scalar_type()) == tensor.scalar_type()) return tensor;
+      for (auto& [original, wide] : written)
+        if (original.is_same(tensor)) return wide;
+      if (!narrow) narrow = tensor.scalar_type();
+      Tensor wide = tensor.to(widen(tensor.scalar_type()));
+      if (auto* alias = op.schema().arguments()[i].alias_info(); alias && alias->isWrite()) written.emplace_back(tensor, wide);
+      return wide;
+    });
+  }
+  run_cpu_kernel(op, stack);
+  if (!narrow) return;
+  for (auto& [original, wide] : written) {
+    if (original.sizes() != wide.sizes()) original.resize_(wide.sizes());
+    original.copy_(wide);
+  }
+  for (IValue& result : *stack) {
+    map_tensors(result, [&](const Tensor& tensor) {
+      for (auto& [original, wide] : written)
+        if (wide.is_same(tensor)) return original;
+      return tensor.scalar_type() == widen(*narrow) ? tensor.to(*narrow) : tensor;
+    });
+  }
+}
+
+inline ScalarType half_to_float(ScalarType type) {
+  return type == kHalf || type == kBFloat16 ? kFloat : type == kComplexHalf ? kComplexFloat : type;
+}
+
+inline bool all_tensors_are(ScalarType type, Stack* stack) {
+  return std::ranges::all_of(*stack, [&](const IValue& value) {
+    return !value.isTensor() || !value.toTensor().defined() || value.toTensor().scalar_type() == type;
+  });
+}
+
+// Most CPUs have no half-precision arithmetic, and torch's fallback is up to a hundred times slower.
+inline void run_product(const OperatorHandle& op, Stack* stack) {
+  bool is_half = all_tensors_are(kHalf, stack) || all_tensors_are(kBFloat16, stack);
+  is_half ? run_widened(op, stack, half_to_float) : run_cpu_kernel(op, stack);
+}
+
+// The CPU adds a float32 norm up in one long chain, which loses more than a GPU's tree does.
+inline void run_norm(const OperatorHandle& op, Stack* stack) {
+  const Tensor& input = (*stack)[0].toTensor();
+  if (input.numel() < 1024 || !(*stack)[4].isNone() || !all_tensors_are(kFloat, stack)) return run_cpu_kernel(op, stack);
+  run_widened(op, stack, [](ScalarType) { return kDouble; });
+}
+
+inline void run_softmax(const OperatorHandle& op, Stack* stack) {
+  if (IValue& half_to_float = (*stack)[2]; half_to_float.toBool()) {
+    (*stack)[0] = (*stack)[0].toTensor().to(kFloat);
+    half_to_float = false;
+  }
+  run_cpu_kernel(op, stack);
+}
+
+inline void run_softmax_backward(const OperatorHandle& op, Stack* stack) {
+  ScalarType wanted = (*stack)[3].toScalarType(), given = (*stack)[0].toTensor().scalar_type();
+  bool has_out = stack->size() > 4;
+  if (!has_out) (*stack)[3] = given;
+  run_cpu_kernel(op, stack);
+  if (!has_out && wanted != given) (*stack)[0] = (*stack)[0].toTensor().to(wanted);
+}
+
+inline void run_assert(const OperatorHandle& op, Stack* stack) {
+  bool is_scalar = (*stack)[0].toTensor().numel() == 1;
+  try {
+    run_cpu_kernel(op, stack);
+  } catch (const Error& error) {
+    if (!is_scalar) throw;
+    sticky_error = new std::string(str("device-side assert triggered (", error.what_without_backtrace(), ")"));
+    check_context();
+  }
+}
+
+// A GPU takes half precision in many operators where the CPU does not.
+inline void run_with_half(const OperatorHandle& op, Stack* stack) {
+  bool has_half = std::ranges::any_of(*stack, [](const IValue& value) {
+    return value.isTensor() && value.toTensor().defined() &&
+           half_to_float(value.toTensor().scalar_type()) != value.toTensor().scalar_type();
+  });
+  if (!has_half) return run_cpu_kernel(op, stack);
+  Stack arguments = *stack;
+  try {
+    run_cpu_kernel(op, stack);
+  } catch (const Error& error) {
+    std::string_view text = error.what_without_backtrace();
+    bool is_about_half = text.find("Half") != text.npos || text.find("BFloat16") != text.npos;
+    if (!is_about_half || (text.find("not implemented for") == text.npos && !text.starts_with("Unsupported dtype"))) throw;
+    *stack = std::move(arguments);
+    run_widened(op, stack, half_to_float);
+  }
+}
+
+inline HostKernel host_kernel(const OperatorHandle& op) {
+  if (is_named(op, {"mm", "bmm", "addmm", "addmm_", "baddbmm", "baddbmm_", "addbmm", "addmv", "convolution",
+                    "_convolution", "convolution_backward"}))
+    return run_product;
+  if (is_named(op, {"linalg_vector_norm"})) return run_norm;
+  if (is_named(op, {"_softmax", "_log_softmax"})) return run_softmax;
+  if (is_named(op, {"_softmax_backward_data", "_log_softmax_backward_data"})) return run_softmax_backward;
+  if (is_named(op, {"_assert_async"})) return run_assert;
+  if (op.schema().name().find("linalg") != std::string::npos) return run_cpu_kernel;  // A GPU has no half there either.
+  return run_with_half;
+}
+
+}  // namespace simulator

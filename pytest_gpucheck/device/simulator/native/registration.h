@@ -1,0 +1,90 @@
+// Registers a CUDA kernel for each operator, over torch's own where the build has them.
+#pragma once
+#include <ATen/SDPBackend.h>
+#include <ATen/native/transformers/attention.h>
+#include <torch/library.h>
+
+#include "kernels.h"
+
+namespace simulator {
+
+inline Tensor empty(IntArrayRef size, std::optional<ScalarType> dtype, std::optional<Layout>, std::optional<Device> device,
+                    std::optional<bool> pinned, std::optional<MemoryFormat> format) {
+  TORCH_CHECK(!pinned.value_or(false), "Only dense CPU tensors can be pinned");
+  OnDevice selected(gpu(device ? device->index() : -1).index());
+  return at::detail::empty_generic(size, &device_memory, DispatchKeySet(DispatchKey::CUDA), dtype_or_default(dtype), format);
+}
+
+inline Tensor empty_strided(IntArrayRef size, IntArrayRef stride, std::optional<ScalarType> dtype, std::optional<Layout>,
+                            std::optional<Device> device, std::optional<bool> pinned) {
+  TORCH_CHECK(!pinned.value_or(false), "Only dense CPU tensors can be pinned");
+  OnDevice selected(gpu(device ? device->index() : -1).index());
+  return at::detail::empty_strided_generic(size, stride, &device_memory, DispatchKeySet(DispatchKey::CUDA),
+                                           dtype_or_default(dtype));
+}
+
+inline void record_stream(Tensor& tensor, Stream stream) { device_memory.recordStream(tensor.storage().data_ptr(), stream); }
+
+inline void refuse_operator(const OperatorHandle& op, Stack*) {
+  not_simulated(str(op.operator_name(), ", which has no CPU kernel"));
+}
+
+inline void refuse_layout(const OperatorHandle&, DispatchKeySet keys, Stack*) {
+  not_simulated(keys.has(DispatchKey::NestedTensor) ? "nested tensors"
+                : keys.has(DispatchKey::Quantized)  ? "quantized tensors"
+                                                    : "sparse tensors");
+}
+
+inline std::optional<torch::CppFunction> cuda_kernel(const OperatorHandle& op) {
+  using torch::CppFunction;
+  std::string name = toString(op.operator_name());
+  if (name == "aten::empty.memory_format") return CppFunction(TORCH_FN(empty));
+  if (name == "aten::empty_strided") return CppFunction(TORCH_FN(empty_strided));
+  if (name == "aten::record_stream") return CppFunction(TORCH_FN(record_stream));
+  if (name == "aten::copy_") return CppFunction::makeFromBoxedFunctor(std::make_unique<Copy>(op));
+  // The bodies of these composite operators choose a CUDA-only path by the device's type.
+  bool runs_on_cpu = op.hasKernelForDispatchKey(DispatchKey::CPU) ||
+                     is_named(op, {"convolution", "_convolution", "convolution_backward", "ldexp", "ldexp_"});
+  auto& returns = op.schema().returns();
+  bool is_view = !returns.empty() && returns[0].alias_info() && !returns[0].alias_info()->isWrite();
+  if (runs_on_cpu && !is_view) return CppFunction::makeFromBoxedFunctor(std::make_unique<OnHost>(op));
+  if (!runs_on_cpu && !op.hasKernelForDispatchKey(DispatchKey::CUDA)) return std::nullopt;
+  // Views and composites touch no bytes themselves, so they take CUDA tensors as they are.
+  if (runs_on_cpu || op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd) ||
+      op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd))
+    return CppFunction::makeFromBoxedFunction<&run_cpu_kernel>();
+  return CppFunction::makeFromBoxedFunction<&refuse_operator>();
+}
+
+inline void register_kernel(const OperatorName& name, DispatchKey key, torch::CppFunction kernel) {
+  struct Quiet : WarningHandler {
+    void process(const Warning&) override {}
+  } quiet;
+  WarningUtils::WarningHandlerGuard overriding_is_intended(&quiet);
+  // Never destroyed, since a registration lasts as long as its library.
+  auto* library = new torch::Library(torch::Library::IMPL, std::string(*name.getNamespace()), key, __FILE__, __LINE__);
+  library->impl(toString(name).c_str(), std::move(kernel));
+}
+
+// Takes names such as "aten::add.Tensor".
+inline void register_kernels(const std::vector<std::string>& names) {
+  for (const std::string& text : names) {
+    size_t dot = std::min(text.find('.'), text.size());
+    OperatorName name(text.substr(0, dot), text.substr(std::min(dot + 1, text.size())));
+    auto op = Dispatcher::singleton().findSchema(name);
+    if (!op) continue;
+    if (auto kernel = cuda_kernel(*op)) register_kernel(name, DispatchKey::CUDA, std::move(*kernel));
+    using enum DispatchKey;
+    for (auto [host, device] : {std::pair(SparseCPU, SparseCUDA), {SparseCsrCPU, SparseCsrCUDA},
+                                {NestedTensorCPU, NestedTensorCUDA}, {QuantizedCPU, QuantizedCUDA}})
+      if (op->hasKernelForDispatchKey(host) || op->hasKernelForDispatchKey(device))
+        register_kernel(name, device, torch::CppFunction::makeFromBoxedFunction<&refuse_layout>());
+  }
+}
+
+// Attention asks this stub, not the dispatcher, which kernel to use.
+inline void choose_math_attention() {
+  at::native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr([](auto...) { return int64_t(at::SDPBackend::math); });
+}
+
+}  // namespace simulator

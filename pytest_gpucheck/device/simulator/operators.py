@@ -1,0 +1,97 @@
+"""Gives each operator a CUDA kernel; those that have no fitting CPU kernel are written here."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pytest_gpucheck.device.simulator.library import native
+from pytest_gpucheck.device.simulator.patching import C
+
+_libraries: list[torch.library.Library] = []  # A registration lasts as long as its library.
+
+
+def override(operator: str, kernel: Callable[..., object], key: str = "CUDA") -> None:
+    """`operator` is a name such as "aten::add.Tensor"; one that this torch lacks is passed over."""
+    namespace, name = operator.split("::")
+    packet, _, overload = name.partition(".")
+    if not hasattr(getattr(getattr(torch.ops, namespace), packet, None), overload or "default"):
+        return
+    _libraries.append(torch.library.Library(namespace, "IMPL"))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        _libraries[-1].impl(name, kernel, key, allow_override=True)
+
+
+def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
+    return gates if bias is None else gates + bias
+
+
+def _lstm_cell(
+    input_gates: Tensor,
+    hidden_gates: Tensor,
+    cell: Tensor,
+    input_bias: Tensor | None = None,
+    hidden_bias: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    gates = _biased(input_gates, input_bias) + _biased(hidden_gates, hidden_bias)
+    admit, forget, candidate, emit = gates.chunk(4, 1)
+    cell = forget.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
+    return emit.sigmoid() * cell.tanh(), cell, gates
+
+
+def _gru_cell(
+    input_gates: Tensor,
+    hidden_gates: Tensor,
+    hidden: Tensor,
+    input_bias: Tensor | None = None,
+    hidden_bias: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    input_reset, input_update, input_new = _biased(input_gates, input_bias).chunk(3, 1)
+    hidden_reset, hidden_update, hidden_new = _biased(hidden_gates, hidden_bias).chunk(3, 1)
+    new = (input_new + (input_reset + hidden_reset).sigmoid() * hidden_new).tanh()
+    return new + (input_update + hidden_update).sigmoid() * (hidden - new), new
+
+
+def _rms_norm(*args: Any) -> Any:
+    return torch.ops.aten._fused_rms_norm.default.decompose(*args)
+
+
+def _dropout(values: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    """The CPU's kernel would draw from the CPU's generator."""
+    if train is False:
+        return values.clone(), torch.ones_like(values, dtype=torch.bool)
+    mask = torch.empty_like(values, dtype=torch.bool).bernoulli_(1 - p)
+    return (values * mask).mul_(0 if p == 1 else 1 / (1 - p)), mask
+
+
+def _product_in(product: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def kernel(*args: Any, **scales: Any) -> Tensor:
+        *tensors, dtype = args
+        return product(*(tensor.to(dtype) for tensor in tensors), **scales)
+
+    return kernel
+
+
+def _never(*args: object) -> bool:
+    return False
+
+
+def install() -> None:
+    native.register_kernels([name for name in C._dispatch_get_all_op_names() if name.startswith("aten::")])
+    override("aten::native_dropout", _dropout)
+    for product in ("mm", "bmm", "addmm", "baddbmm"):
+        override(f"aten::{product}.dtype", _product_in(getattr(torch, product)))
+    for library in ("cudnn", "miopen"):
+        override(f"aten::_use_{library}_ctc_loss", _never)
+        override(f"aten::_use_{library}_ctc_loss.Tensor", _never)
+    # Or TransformerEncoder would turn a padded batch into a nested tensor.
+    override("aten::_nested_tensor_from_mask_left_aligned", _never)
+    for key in ("AutogradCUDA", "CUDA"):  # Autograd records the pieces, so no fused backward is needed.
+        override("aten::_thnn_fused_lstm_cell", _lstm_cell, key)
+        override("aten::_thnn_fused_gru_cell", _gru_cell, key)
+        override("aten::_fused_rms_norm", _rms_norm, key)

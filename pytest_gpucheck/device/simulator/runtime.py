@@ -1,0 +1,184 @@
+"""Devices, their properties, and the CUDA libraries that `torch.cuda` exposes."""
+
+from __future__ import annotations
+
+import ctypes
+import enum
+import functools
+import itertools
+import threading
+import uuid
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from pytest_gpucheck.device.simulator.library import native
+from pytest_gpucheck.device.simulator.patching import C, cuda, replace, replace_bindings
+
+# What a CPU build reports, since libraries compare torch.version.cuda once they see a GPU.
+CUDA_VERSION = (12, 8)
+
+
+@dataclass(frozen=True)
+class DeviceProperties:
+    """An A100's, but for the name and the memory."""
+
+    total_memory: int
+    uuid: uuid.UUID
+    pci_bus_id: int
+    name: str = "Simulated NVIDIA GPU (gpucheck)"
+    major: int = 8
+    minor: int = 0
+    multi_processor_count: int = 108
+    max_threads_per_multi_processor: int = 2048
+    max_threads_per_block: int = 1024
+    regs_per_multiprocessor: int = 65536
+    warp_size: int = 32
+    shared_memory_per_block: int = 48 << 10
+    shared_memory_per_block_optin: int = 163 << 10
+    shared_memory_per_multiprocessor: int = 164 << 10
+    L2_cache_size: int = 40 << 20
+    clock_rate: int = 1_410_000
+    memory_clock_rate: int = 1_215_000
+    memory_bus_width: int = 5120
+    is_integrated: int = 0
+    is_multi_gpu_board: int = 0
+    pci_device_id: int = 0
+    pci_domain_id: int = 0
+    gcnArchName: str = "Simulated NVIDIA GPU (gpucheck)"
+
+
+class Runtime:
+    """What `torch.cuda.cudart()` returns."""
+
+    class cudaError(enum.IntEnum):
+        success = 0
+        hostMemoryAlreadyRegistered = 712
+        hostMemoryNotRegistered = 713
+
+    def __init__(self) -> None:
+        self._stream_handles = itertools.count(1 << 32, 16)
+
+    def cudaGetErrorString(self, error: cudaError) -> str:
+        return error.name if error else "no error"
+
+    def cudaMemGetInfo(self, device: int) -> tuple[int, int]:
+        free, total = C._accelerator_getMemoryInfo(device)
+        return free, total
+
+    def cudaHostRegister(self, address: int, size: int, flags: int) -> cudaError:
+        torch.empty(0, pin_memory=True)  # Torch calls nothing pinned until it has pinned something itself.
+        return self.cudaError(0 if native.pin(address, size) else 712)
+
+    def cudaHostUnregister(self, address: int) -> cudaError:
+        return self.cudaError(0 if native.unpin(address) else 713)
+
+    def cudaStreamCreate(self, address: int) -> cudaError:
+        ctypes.c_void_p.from_address(address).value = next(self._stream_handles)
+        return self.cudaError.success
+
+    def cudaStreamDestroy(self, handle: int) -> cudaError:
+        return self.cudaError.success
+
+    def cudaProfilerStart(self) -> cudaError:
+        return self.cudaError.success
+
+    def cudaProfilerStop(self) -> cudaError:
+        return self.cudaError.success
+
+
+class _Ranges(threading.local):
+    """NVTX with no profiler attached."""
+
+    depth = 0
+
+    def rangePushA(self, text: str) -> int:
+        self.depth += 1
+        return self.depth - 1
+
+    def rangePop(self) -> int:
+        self.depth -= 1
+        return self.depth
+
+    def rangeStartA(self, *text: object) -> int:
+        return 0
+
+    def markA(self, *text: object) -> None:
+        pass
+
+    deviceRangeStart, rangeEnd, deviceRangeEnd = rangeStartA, markA, markA
+
+
+@functools.cache
+def _library_handle(library: str, thread: int, device: int) -> ctypes.c_char:
+    return ctypes.c_char()
+
+
+def _current_handle(library: str) -> int:
+    """One per thread and device, as in torch. No library stands behind it."""
+    return ctypes.addressof(_library_handle(library, threading.get_ident(), native.current_device()))
+
+
+def _exchange_device(device: int) -> int:
+    if device < 0:
+        return -1
+    cuda._lazy_init()
+    return int(C._accelerator_exchangeDevice(device))
+
+
+def _initialise() -> None:
+    if not native.device_count():
+        raise RuntimeError("No CUDA GPUs are available")
+
+
+def _memory_used(device: Any = None) -> int:
+    free, total = cuda.mem_get_info(device)
+    return int(total - free)
+
+
+def install(devices: int, memory_bytes: int) -> None:
+    properties = [DeviceProperties(memory_bytes, uuid.UUID(int=index + 1), index) for index in range(devices)]
+    torch.version.cuda = torch.version.cuda or "{}.{}".format(*CUDA_VERSION)
+    major, minor = (int(part) for part in torch.version.cuda.split(".")[:2])
+    C._has_cuda = True
+    C._has_cudnn = False
+    C._cudart = cuda._cudart = Runtime()
+    C._nvtx = cuda.nvtx._nvtx = _Ranges()
+    replace(cuda, "_exchange_device", _exchange_device)
+    replace(cuda, "_maybe_exchange_device", maybe_exchange := lambda device: _exchange_device(device))
+    replace(cuda, "_CudaDeviceProperties", DeviceProperties)
+    replace(cuda, "device_memory_used", _memory_used)
+    replace_bindings(
+        {
+            "_CudaDeviceProperties": DeviceProperties,
+            "_cuda_init": _initialise,
+            "_cuda_isInBadFork": lambda: False,
+            "_cuda_getDeviceCount": lambda: devices,
+            "_cuda_getDevice": lambda: native.current_device(),
+            "_cuda_setDevice": lambda device: C._accelerator_setDeviceIndex(device),
+            "_cuda_exchangeDevice": _exchange_device,
+            "_cuda_maybeExchangeDevice": maybe_exchange,
+            "_cuda_hasPrimaryContext": lambda device: native.has_context(device),
+            "_cuda_canDeviceAccessPeer": lambda device, peer: device != peer,
+            "_cuda_getArchFlags": lambda: "sm_80",
+            "_cuda_getCompiledVersion": lambda: major * 1000 + minor * 10,
+            "_cuda_getCurrentBlasHandle": lambda: _current_handle("blas"),
+            "_cuda_getCurrentSolverHandle": lambda: _current_handle("solver"),
+            "_cuda_clearCublasWorkspaces": lambda: None,
+            "_cuda_tunableop_is_enabled": lambda: False,
+            # Attention always takes the math backend.
+            "_can_use_flash_attention": lambda *parameters: False,
+            "_can_use_mem_efficient_attention": lambda *parameters: False,
+            "_can_use_cudnn_attention": lambda *parameters: False,
+        }
+    )
+    cuda._cached_device_count = devices
+    cuda._get_device_properties = lambda device: properties[device]
+    cuda.default_generators = tuple(torch.Generator(f"cuda:{index}") for index in range(devices))
+    # These two compare the device with the kernels of the build.
+    cuda._queued_calls[:] = [
+        call for call in cuda._queued_calls if call[0] not in (cuda._check_capability, cuda._check_cubins)
+    ]
+    replace(torch.backends.cudnn, "is_acceptable", lambda tensor: False)
+    C._jit_override_can_fuse_on_gpu(False)  # It needs NVRTC.
