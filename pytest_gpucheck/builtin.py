@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import importlib
 import pkgutil
+from typing import Any
 
-from pytest_gpucheck import checks
+from pytest_gpucheck import checks, policy, settings
 from pytest_gpucheck.check import Check
+from pytest_gpucheck.device import selection
 
 
 def plugin_names() -> list[str]:
@@ -17,3 +19,9 @@ def check_classes() -> list[type[Check]]:
     return [
         check for name in plugin_names() for check in importlib.import_module(name).pytest_gpucheck_checks()
     ]
+
+
+def settings_of_checking() -> list[settings.Setting[Any]]:
+    """All but those of the reports."""
+    of_checks = [setting for check in check_classes() for setting in check.settings]
+    return [*settings.GENERAL, *policy.SETTINGS, *selection.SETTINGS, *of_checks]

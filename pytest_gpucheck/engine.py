@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
+from pytest_gpucheck import manual
 from pytest_gpucheck.check import CannotStart, Check, Phase, Run, Test
-from pytest_gpucheck.findings import Count, Deferred, Finding, Result, Rule, Unchecked
+from pytest_gpucheck.findings import Count, Deferred, Finding, Result, Rule, Unchecked, encode
 from pytest_gpucheck.settings import CHECKS, ENABLED, BadSetting, unknown_name
 
 AnyCheck = TypeVar("AnyCheck", bound=Check)
+# The xdist controller collects nothing, so it does not load the conftests of subfolders.
+_UNKNOWN_AT_THE_END = "the process that reports does not know this check: register it in the root conftest.py"
 
 
 def is_selected(check: type[Check], listed: Sequence[str]) -> bool:
@@ -35,6 +40,8 @@ def describe_fault(check: Check, error: BaseException) -> str:
 
 
 class Engine:
+    running: ClassVar[set[Engine]] = set()  # Those that have started a check: checks patch global state.
+
     def __init__(self, run: Run) -> None:
         self.run = run
         self.checks: dict[str, Check] = {}
@@ -50,7 +57,12 @@ class Engine:
             if cls.name in self.checks:
                 raise BadSetting(f"two checks are named '{cls.name}'.")
             self.checks[cls.name] = cls(self.run, self.run[ENABLED] and is_selected(cls, self.run[CHECKS]))
-            self.rules.update({rule.name: rule for rule in cls.rules})
+            for rule in cls.rules:
+                if rule.name in self.rules:
+                    raise BadSetting(f"two checks have a rule named '{rule.name}'.")
+                built_in = cls.__module__.startswith(f"{__package__}.")
+                pointer = manual.pointer(cls.name, rule.name) if built_in else rule.help
+                self.rules[rule.name] = replace(rule, help=pointer, check=cls.name)
 
     def get(self, cls: type[AnyCheck]) -> AnyCheck:
         check = self.checks[cls.name]
@@ -94,7 +106,11 @@ class Engine:
         return results
 
     def finish(self, deferred: Sequence[Deferred], interrupted: bool) -> list[Result]:
-        results: list[Result] = []
+        results: list[Result] = [
+            Unchecked(_UNKNOWN_AT_THE_END, work.check, work.nodeid)
+            for work in deferred
+            if work.check not in self.checks
+        ]
         for check in self.checks.values():
             own = [work for work in deferred if work.check == check.name]
             if not (own or check.selected):
@@ -107,7 +123,20 @@ class Engine:
                     results.append(result)
         return results
 
+    def phrases(self, counts: Mapping[str, Mapping[str, int]]) -> list[str]:
+        """What the checks have to say in the summary."""
+        phrases = []
+        for name, check in self.checks.items():
+            if check.selected or name in counts:
+                try:
+                    phrase = check.summarize(Counter(counts.get(name, {})))
+                except Exception as error:
+                    phrase = describe_fault(check, error)
+                phrases += [f"{name}: {phrase}"] if phrase else []
+        return phrases
+
     def stop(self) -> None:
+        self.running.discard(self)
         while self._started:
             name, failure = self._started.popitem()
             if not failure:
@@ -119,6 +148,7 @@ class Engine:
             try:
                 check.start()
                 self._started[check.name] = ""
+                self.running.add(self)
             except Exception as error:
                 self._started[check.name] = describe_fault(check, error)
         return self._started[check.name]
@@ -136,7 +166,11 @@ class Engine:
 
     def _label(self, result: Result, check: Check, nodeid: str) -> Result:
         if isinstance(result, Count):
-            return replace(result, check=check.name)
-        if isinstance(result, Finding) and not result.enforced:
-            result = replace(result, severity=self.rules[result.rule].severity)
-        return replace(result, check=check.name, nodeid=result.nodeid or nodeid)
+            result = replace(result, check=result.check or check.name)
+        else:
+            result = replace(result, check=result.check or check.name, nodeid=result.nodeid or nodeid)
+        if isinstance(result, Finding):
+            rule = self.rules[result.rule]
+            result = replace(result, severity="error" if result.enforced else rule.severity, help=rule.help)
+        json.dumps(encode(result))  # What cannot be sent is the check's fault now, not a crash later.
+        return result

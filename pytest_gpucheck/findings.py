@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Literal, TypeVar
 
 Severity = Literal["error", "warning"]
+T = TypeVar("T")
+
+
+def from_fields(cls: type[T], data: Mapping[str, Any]) -> T:
+    """A dataclass from JSON. It passes over unknown keys, since a release may add some within a version."""
+    return cls(**{f.name: data[f.name] for f in fields(cls) if f.name in data})  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
@@ -14,6 +20,8 @@ class Rule:
     name: str
     summary: str
     severity: Severity = "error"
+    help: str = ""  # Where the rule is explained, such as a URL. Built-in rules point to the manual.
+    check: str = ""  # The plugin fills it in.
 
 
 @dataclass(frozen=True)
@@ -53,6 +61,16 @@ class Finding:
     check: str = ""
     nodeid: str = ""
     severity: Severity = "error"
+    help: str = ""
+
+    @property
+    def fails(self) -> bool:
+        return self.severity == "error" and not self.silenced
+
+    @property
+    def cause(self) -> tuple[str, str, str]:
+        """The rule and the pair of lines: what the findings of one bug share, whatever test meets it."""
+        return self.rule, str(self.location), str(self.related or "")
 
     def to_json(self) -> dict[str, Any]:
         data = asdict(self)
@@ -62,14 +80,15 @@ class Finding:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Finding:
-        fields = dict(data)
-        fields["location"] = Location(*(fields.pop(key) for key in ("path", "line", "function", "source")))
-        fields["related"] = fields["related"] and Location(**fields["related"])
-        fields["evidence"] = tuple(
-            Evidence(part["title"], tuple(Location(**frame) for frame in part["stack"]))
-            for part in fields["evidence"]
-        )
-        return cls(**fields)
+        nested = {
+            "location": from_fields(Location, data),
+            "related": from_fields(Location, data["related"]) if data.get("related") else None,
+            "evidence": tuple(
+                Evidence(part["title"], tuple(from_fields(Location, frame) for frame in part["stack"]))
+                for part in data.get("evidence", ())
+            ),
+        }
+        return from_fields(cls, {**data, **nested})
 
 
 @dataclass(frozen=True)

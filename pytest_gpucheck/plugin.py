@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import pytest
 
-from pytest_gpucheck import builtin, hookspecs, session
+from pytest_gpucheck import builtin, hookspecs, policy, session
 
 pytest_plugins = builtin.plugin_names()
 
@@ -23,10 +23,16 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption(
         "--no-gpucheck", dest="gpucheck", action="store_false", default=None, help="Switch gpucheck off."
     )
+    group.addoption(
+        policy.UPDATE_OPTION,
+        action="store_true",
+        help="Record this run's findings in the baseline, so that from now on only new ones fail.",
+    )
 
 
 @pytest.hookimpl(tryfirst=True)  # Conftests ask torch for CUDA, so the device comes before them.
-def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+def pytest_load_initial_conftests(early_config: pytest.Config, parser: pytest.Parser) -> None:
+    session.accept_other_spellings(early_config, parser)
     options = early_config.known_args_namespace
     if not (options.help or options.version):
         with _uncaptured(early_config):

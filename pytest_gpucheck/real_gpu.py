@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Iterable
-from fnmatch import fnmatchcase
 
 import pytest
 
@@ -11,6 +10,7 @@ from pytest_gpucheck.device import gaps
 from pytest_gpucheck.device.selection import REAL_GPU
 from pytest_gpucheck.engine import Engine
 from pytest_gpucheck.findings import Result, Unchecked
+from pytest_gpucheck.patterns import matches_nodeid
 from pytest_gpucheck.runner import add_results, append_to_failure, failing, results_of
 
 MARKER = "gpucheck_real_gpu"
@@ -82,9 +82,3 @@ class RealGpuTests:
         return [
             Unchecked(reason, check.name, nodeid) for reason in dict.fromkeys(reasons) for check in checks
         ]
-
-
-def matches_nodeid(pattern: str, nodeid: str) -> bool:
-    """A pattern also names all that lies below it: a folder's files, a file's tests, a test's parameters."""
-    glob = pattern.rstrip("/").replace("[", "[[]")  # Brackets hold parameters, not sets of characters.
-    return any(fnmatchcase(nodeid, glob + below) for below in ("", "/*", "::*", "[[]*"))

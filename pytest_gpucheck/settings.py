@@ -4,9 +4,14 @@ from __future__ import annotations
 
 import argparse
 import difflib
+import os
+import shlex
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, cast
+
+from pytest_gpucheck import ini_files
 
 if TYPE_CHECKING:
     import pytest
@@ -27,6 +32,7 @@ class Setting(Generic[T]):
     metavar: str | None = None  # If set, the key is an option too; "" for one that takes no value.
     # Raises ValueError, or returns the value in its normal form. That form is JSON: it goes to children.
     clean: Callable[[Any], T] | None = None
+    is_path: bool = False  # Made absolute: an option from the working directory, an ini key from the root.
 
     @property
     def option(self) -> str:
@@ -40,18 +46,63 @@ class Setting(Generic[T]):
             group.addoption(self.option, dest=self.key, default=None, help=self.help, **value)
 
     def read(self, config: pytest.Config, options: argparse.Namespace) -> T:
-        given = getattr(options, self.key, None)
+        if (given := getattr(options, self.key, None)) is not None:
+            return self.parse(given, config.invocation_params.dir, self.option)
+        written = ini_files.values_of(config)
+        if spelling := next((key for key in written if normal_key(key) == self.key), None):
+            return self.parse(written[spelling], config.rootpath)
+        return self.parse(config.getini(self.key), config.rootpath)
+
+    def parse(self, value: Any, folder: os.PathLike[str], name: str = "") -> T:
+        """From an ini file's text, or from a value of TOML or Python. Paths start at `folder`."""
         try:
-            value = config.getini(self.key) if given is None else given
-            return self.clean(value) if self.clean else value
-        except (ValueError, TypeError) as error:
-            raise BadSetting(f"{self.key if given is None else self.option}: {error}") from None
+            if isinstance(value, str | os.PathLike):
+                value = _FROM_TEXT[self.type](os.fspath(value))
+            elif not (isinstance(value, _NATIVE[self.type]) or (self.clean and self.type == "string")):
+                raise ValueError(f"{value!r} is not of the type {self.type}.")
+            if self.is_path and value:
+                value = os.path.normpath(Path(folder, os.path.expandvars(value)).expanduser())
+            return self.clean(value) if self.clean else cast(T, value)
+        except (ValueError, TypeError, AttributeError) as error:
+            raise BadSetting(f"{name or self.key}: {error}") from None
+
+
+def normal_key(key: str) -> str:
+    return key.lower().replace("-", "_")
+
+
+def _truth(text: str) -> bool:
+    word = text.strip().lower()
+    if word not in ("true", "yes", "on", "1", "y", "t", "false", "no", "off", "0", "n", "f"):
+        raise ValueError(f"'{text}' is neither true nor false.")
+    return word in ("true", "yes", "on", "1", "y", "t")
+
+
+_FROM_TEXT: dict[str, Callable[[str], Any]] = {
+    "string": str,
+    "bool": _truth,
+    "int": int,
+    "float": float,
+    "linelist": lambda text: [line.strip() for line in text.splitlines() if line.strip()],
+    "args": shlex.split,
+}
+_NATIVE: dict[str, tuple[type, ...]] = {
+    "string": (str, type(None)),
+    "bool": (bool, type(None)),
+    "int": (int, type(None)),
+    "float": (int, float, type(None)),
+    "linelist": (list, tuple, type(None)),
+    "args": (list, tuple, type(None)),
+}
+
+
+def suggestion(name: str, known: Collection[str]) -> str:
+    close = difflib.get_close_matches(name.lower(), known, n=1)
+    return f" Did you mean '{close[0]}'?" if close else ""
 
 
 def unknown_name(kind: str, name: str, known: Collection[str]) -> str:
-    close = difflib.get_close_matches(name, known, n=1)
-    hint = f" Did you mean '{close[0]}'?" if close else ""
-    return f"unknown {kind} '{name}'.{hint} Choose from: {', '.join(known)}."
+    return f"unknown {kind} '{name}'.{suggestion(name, known)} Choose from: {', '.join(known)}."
 
 
 def one_of(kind: str, *choices: str) -> Callable[[str], str]:
@@ -65,9 +116,9 @@ def one_of(kind: str, *choices: str) -> Callable[[str], str]:
 
 
 def names(value: str | Iterable[str]) -> list[str]:
-    """Splits at commas, blanks and line ends, and ignores letter case."""
-    text = value if isinstance(value, str) else " ".join(value)
-    return text.replace(",", " ").lower().split()
+    """Splits at commas, blanks and line ends, and ignores letter case and comments."""
+    lines = value.splitlines() if isinstance(value, str) else value
+    return " ".join(line.partition("#")[0] for line in lines).replace(",", " ").lower().split()
 
 
 def _check_names(value: str | Iterable[str]) -> list[str]:
@@ -93,6 +144,4 @@ DEVICE = Setting(
     clean=one_of("device", "auto", "cuda", "sim", "none"),
 )
 STRICT = Setting("gpucheck_strict", "Fail the run if anything went unchecked.", False, "bool", metavar="")
-JSON_REPORT = Setting("gpucheck_json", "Write the findings to this JSON file.", "", metavar="PATH")
-
-GENERAL: tuple[Setting[Any], ...] = (ENABLED, CHECKS, DEVICE, STRICT, JSON_REPORT)
+GENERAL: tuple[Setting[Any], ...] = (ENABLED, CHECKS, DEVICE, STRICT)

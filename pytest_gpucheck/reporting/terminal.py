@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from typing import Literal, TextIO
 
-from pytest_gpucheck.reporting.text import counted, headline, render
-from pytest_gpucheck.results import Results
+from pytest_gpucheck.findings import Finding
+from pytest_gpucheck.reporting.suppressions import Suppression
+from pytest_gpucheck.reporting.text import counted, headline, one_line, render
+from pytest_gpucheck.results import Results, by_cause
+from pytest_gpucheck.settings import suggestion
 
-if TYPE_CHECKING:
-    import pytest
+Line = tuple[str, Literal["", "red", "yellow"]]
 
 _TESTS_NAMED_PER_REASON = 3
+_LONGEST_LIST = 50
 
 
-def totals(results: Results) -> str:
-    errors = sum(finding.severity == "error" for finding in results.findings)
-    parts = [f"{counted(len(results.checked), 'test')} checked", f"{len(results.not_checked)} not checked"]
+def totals(results: Results, unit: str = "test") -> str:
+    errors = len(results.errors)
+    parts = [f"{counted(len(results.checked), unit)} checked", f"{len(results.not_checked)} not checked"]
     parts.append(counted(errors, "error"))
     if warnings := len(results.findings) - errors:
         parts.append(counted(warnings, "warning"))
@@ -26,29 +29,71 @@ def totals(results: Results) -> str:
     return ", ".join(parts)
 
 
-def write_summary(
-    terminal: pytest.TerminalReporter, results: Results, phrases: Sequence[str], problems: Sequence[str]
-) -> None:
-    terminal.section("gpucheck")
-    for finding in results.findings:
-        # An error's full text is in its test's failure; a warning has no other place.
-        if finding.severity == "warning":
-            terminal.line(f"warning in {finding.nodeid}", yellow=True)
-            terminal.line(render(finding) + "\n")
-        else:
-            terminal.line(f"{finding.nodeid}: {headline(finding)}", red=True)
-    tests_by_reason: defaultdict[str, dict[str, None]] = defaultdict(dict)
-    for entry in results.unchecked:
-        tests_by_reason[entry.reason][entry.nodeid] = None
-    for reason, tests in tests_by_reason.items():
-        terminal.line(f"not checked: {reason}", yellow=True)
-        shown = list(tests)[: None if terminal.verbosity > 0 else _TESTS_NAMED_PER_REASON]
-        for nodeid in filter(None, shown):
-            terminal.line(f"  {nodeid}")
-        if hidden := len(tests) - len(shown):
-            terminal.line(f"  and {hidden} more (-v lists them)")
-    terminal.line(f"{totals(results)}; {results.device}")
-    for phrase in phrases:
-        terminal.line(phrase)
-    for problem in problems:
-        terminal.line(f"gpucheck: {problem}", red=True)
+def misspelling(suppression: Suppression, results: Results) -> str:
+    """Only a comment can get this far with an unknown rule."""
+    known = ["all", *results.rules, *(rule.check for rule in results.rules.values() if suppression.pattern)]
+    unknown = [rule for rule in suppression.rules if rule not in known]
+    return f"unknown rule '{unknown[0]}'.{suggestion(unknown[0], results.rules)}" if unknown else ""
+
+
+def summary(
+    results: Results,
+    notes: Sequence[str] = (),
+    problems: Sequence[str] = (),
+    verbose: bool = False,
+    unit: str = "test",
+    errors_in_full: bool = False,
+) -> Iterator[Line]:
+    """Under pytest an error's full text is in its test's failure; a warning has no other place."""
+    limit = None if verbose else _LONGEST_LIST
+    groups = [[finding] for finding in results.findings] if verbose else by_cause(results.findings)
+    for group in groups[:limit]:
+        yield from _finding(group, results.xfailed, errors_in_full)
+    yield from _left_out(len(groups), limit, "")
+    reasons = results.tests_by_reason()
+    for reason, tests in list(reasons.items())[:limit]:
+        yield one_line(f"not checked: {reason}"), "yellow"
+        named = None if verbose else _TESTS_NAMED_PER_REASON
+        yield from ((one_line(f"  {nodeid}"), "") for nodeid in tests[:named])
+        yield from _left_out(len(tests), named, "  ")
+    yield from _left_out(len(reasons), limit, "")
+    yield from _unused(results, limit)
+    if verbose:
+        for by, number in sorted(Counter(finding.silenced for finding in results.silenced).items()):
+            yield one_line(f"{counted(number, 'finding')} silenced by {by}"), ""
+    yield one_line(f"{totals(results, unit)}; {results.device}"), ""
+    yield from ((one_line(line), "") for note in notes for line in note.split("\n"))
+    yield from ((one_line(f"gpucheck: {problem}"), "red") for problem in problems)
+
+
+def print_lines(lines: Iterator[Line], file: TextIO) -> None:
+    print(*(text for text, _ in lines), sep="\n", file=file, flush=True)
+
+
+def _finding(group: Sequence[Finding], xfailed: Collection[str], in_full: bool) -> Iterator[Line]:
+    first = next((finding for finding in group if finding.nodeid not in xfailed), group[0])
+    test = first.nodeid + " (xfailed)" * (first.nodeid in xfailed)
+    test += f" and {counted(len(group) - 1, 'more test')}" if len(group) > 1 else ""
+    if in_full or not first.fails:
+        yield one_line(f"{first.severity} in {test}"), "red" if first.fails else "yellow"
+        yield render(first) + "\n", ""
+    else:
+        yield one_line(f"{test}: {headline(first)}"), "red"
+
+
+def _unused(results: Results, limit: int | None) -> Iterator[Line]:
+    lines = []
+    for unused in results.unused:
+        unsure = unused.name in results.needed_elsewhere
+        if mistake := misspelling(unused, results):
+            lines.append(f"{unused.name}: {mistake}")
+        elif not unsure or limit is None:
+            reason = f" ({unused.reason})" if unused.reason else ""
+            lines.append(f"unused{' in this partial run' * unsure}: {unused.name}{reason}")
+    yield from ((one_line(line), "yellow") for line in lines[:limit])
+    yield from _left_out(len(lines), limit, "")
+
+
+def _left_out(number: int, limit: int | None, indent: str) -> Iterator[Line]:
+    if limit is not None and number > limit:
+        yield f"{indent}and {number - limit} more (-v lists them)", ""

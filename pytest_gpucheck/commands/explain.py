@@ -1,0 +1,27 @@
+"""Explain a rule: its cause, an example and the fix."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("rule", nargs="?", metavar="RULE", help="With none, the rules are listed.")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    from pytest_gpucheck import builtin, manual
+    from pytest_gpucheck.settings import unknown_name
+
+    rules = {rule.name: (check.name, rule) for check in builtin.check_classes() for rule in check.rules}
+    if not arguments.rule:
+        for check, rule in rules.values():
+            print(f"{rule.name:<22} {check:<9} {rule.severity:<8} {rule.summary}")
+        return 0
+    if arguments.rule.lower() not in rules:
+        print(f"gpucheck: {unknown_name('rule', arguments.rule, rules)}", file=sys.stderr)
+        return 2
+    check, rule = rules[arguments.rule.lower()]
+    print(f"{rule.name}: {rule.summary}\n\n{manual.explanation(check, rule.name)}")
+    return 0

@@ -1,0 +1,45 @@
+"""Workflow commands, which GitHub shows beside the changed lines."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from pytest_gpucheck.findings import Finding
+from pytest_gpucheck.reporting.files import repository_path
+from pytest_gpucheck.reporting.text import counted, one_line, render
+from pytest_gpucheck.results import Results, by_cause
+
+_SHOWN_PER_SEVERITY = 10  # GitHub drops any more in one step.
+
+
+def _data(text: str) -> str:
+    return text.replace("%", "%25").replace("\r", "%0D").replace("\n", "%0A")
+
+
+def _property(text: str) -> str:
+    return _data(one_line(text)).replace(":", "%3A").replace(",", "%2C")
+
+
+def _command(severity: str, group: Sequence[Finding], root: Path) -> str:
+    first = group[0]
+    others = f" and {counted(len(group) - 1, 'more test')}" if len(group) > 1 else ""
+    file = _property(repository_path(first.location.path, root))
+    title = _property(f"{first.rule} in {first.nodeid}{others}")
+    return (
+        f"::{severity} file={file},line={max(first.location.line, 1)},title={title}::{_data(render(first))}"
+    )
+
+
+def commands(results: Results, root: Path) -> Iterator[str]:
+    """One per cause, however many tests meet it."""
+    groups, left_out = by_cause(results.findings), 0
+    for severity in ("error", "warning"):
+        own = [group for group in groups if group[0].severity == severity]
+        yield from (_command(severity, group, root) for group in own[:_SHOWN_PER_SEVERITY])
+        left_out += len(own[_SHOWN_PER_SEVERITY:])
+    if left_out:
+        yield f"::notice title=gpucheck::No annotation for {counted(left_out, 'more finding')}: see the log."
+    if results.unchecked:
+        tests = counted(len(results.not_checked), "test")
+        yield f"::notice title=gpucheck::{tests} not checked: see the log."
