@@ -8,6 +8,7 @@ import linecache
 import os
 import sys
 import sysconfig
+import tempfile
 from pathlib import Path
 from types import FrameType
 from typing import Literal
@@ -35,6 +36,8 @@ def origin_prefixes() -> tuple[tuple[str, Origin], ...]:
         spec = importlib.util.find_spec(package)  # Imports nothing.
         folders = spec.submodule_search_locations if spec else None
         prefixes += [(folder + os.sep, origin) for folder in folders or ()]
+    inductor = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
+    prefixes.append((str(inductor or Path(tempfile.gettempdir(), "torchinductor_")), "library"))
     standard = sysconfig.get_path("stdlib") + os.sep
     prefixes += [(f"{standard}{folder}{os.sep}", "user") for folder in ("site-packages", "dist-packages")]
     # Names in angle brackets are frozen modules and generated code, such as FX graphs.

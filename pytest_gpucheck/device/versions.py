@@ -27,6 +27,9 @@ def import_torch() -> ModuleType:
     return torch
 
 
+def is_tested() -> bool:
+    return _release(import_torch()) <= NEWEST_TESTED
+
+
 def describe_torch() -> str:
-    torch = import_torch()
-    return f"torch {torch.__version__}" + (" (untested)" if _release(torch) > NEWEST_TESTED else "")
+    return f"torch {import_torch().__version__}" + ("" if is_tested() else " (untested)")

@@ -1,0 +1,1 @@
+"""Races between CUDA streams, with the caching allocator, and with the host."""

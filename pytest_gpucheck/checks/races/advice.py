@@ -1,0 +1,75 @@
+"""Why two accesses are unordered, and what to add."""
+
+from __future__ import annotations
+
+from pytest_gpucheck.checks.races.names import Names, verb
+from pytest_gpucheck.checks.races.race import Race
+from pytest_gpucheck.device import events
+from pytest_gpucheck.findings import Location
+
+
+def why(race: Race, names: Names) -> str:
+    source, waiter = names.stream(race.earlier.stream), names.stream(race.later.stream)
+    access = verb(race.earlier)
+    if race.rule == "host-race":
+        cause = (
+            f"a non_blocking copy returns before it is done, and the host has not waited for {source} since."
+        )
+    elif race.rule == "reuse-race":
+        cause = f"freed memory goes straight back to {waiter}, which has not waited for {source} since the {access}."
+    else:
+        cause = f"{waiter} has not waited for {source} since the {access}, and neither has the host."
+        if race.free:
+            cause = (
+                f"a new tensor can get memory that {source} has freed and is still using.\n{_sentence(cause)}"
+            )
+    return "\n".join(filter(None, [cause, _near_miss(race, names)]))
+
+
+def fix(race: Race, names: Names, at: Location) -> str:
+    if names.operator(race.earlier).startswith("c10d::") and race.rule != "reuse-race":
+        return f"before {at}, call wait() on the work of the collective at {names.where(race.earlier.site)}"
+    if race.rule == "host-race":
+        source = names.expression(race.earlier.stream, at)
+        return f"before {at}, add {source}.synchronize(), or synchronize an event recorded after the copy"
+    source = names.expression(race.earlier.stream, at)
+    if race.rule == "reuse-race":
+        owner = names.expression(race.later.stream, at)
+        return (
+            f"before {at}, call record_stream({source}) on the tensor,\n"
+            f"or keep the tensor alive until after {owner}.wait_stream({source})"
+        )
+    in_backward = race.later.thread == events.ENGINE_THREAD  # It runs on the forward's stream.
+    waiter = names.expression(race.later.stream, at, is_current=not in_backward)
+    return f"before {at}, add {waiter}.wait_stream({source})"
+
+
+def _sentence(text: str) -> str:
+    return text[0].upper() + text[1:]
+
+
+def _near_miss(race: Race, names: Names) -> str:
+    source, waiter = names.stream(race.earlier.stream), names.stream(race.later.stream)
+    access, stale = verb(race.earlier), race.stale_wait
+    if race.kept_for:
+        return f"record_stream names {' and '.join(map(names.stream, race.kept_for))}, not {source}."
+    if stale and stale.record and stale.wait.tick > race.earlier.tick:
+        wait, record = names.where(stale.wait.site), names.where(stale.record.site)
+        return f"The wait at {wait} is for an event that {record} recorded before the {access}."
+    if (wait_back := race.reversed_wait) and not stale:
+        return f"The wait at {names.where(wait_back.wait.site)} points the other way: {source} waits for {waiter}."
+    if host := race.host_wait:
+        if host.wait.kind == events.SYNC_DEVICE:
+            covered = f"cuda:{host.wait.subject}"
+        else:
+            covered = names.stream((host.record or host.wait).stream)
+        return f"The host's wait at {names.where(host.wait.site)} covers only {covered}."
+    if (other := race.other_wait) and other.record:
+        return f"The wait at {names.where(other.wait.site)} is for {names.stream(other.record.stream)}."
+    if race.rule == "host-race":
+        for event in race.surroundings:
+            if event.kind == events.WAIT and event.tick > race.earlier.tick:
+                return f"The wait at {names.where(event.site)} holds back a stream, not the host."
+    if stale:
+        return f"Its last wait for {source}, at {names.where(stale.wait.site)}, came before the {access}."
+    return ""

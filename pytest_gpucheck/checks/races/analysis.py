@@ -1,0 +1,108 @@
+"""Takes the events of one test from the tap to the detector, if they can hold a race at all."""
+
+from __future__ import annotations
+
+import functools
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from pytest_gpucheck.checks.races import captures
+from pytest_gpucheck.checks.races.detector import Detector
+from pytest_gpucheck.checks.races.race import Race
+from pytest_gpucheck.device.events import FREE, HOST, KIND, ROW, Row
+
+if TYPE_CHECKING:
+    from pytest_gpucheck.device.tap import Tap
+
+_MAX_BACKLOG = 4 << 20  # Bytes.
+_STREAM_COLUMN = 4  # In 32-bit words.
+
+
+class Analysis:
+    def __init__(self, tap: Tap) -> None:
+        self.tap = tap
+        self.began = tap.now()
+        self.streams: set[int] = set()  # Those that used memory, and HOST if it used pinned memory.
+        self._problems: set[str] = set()
+        self._broken = False
+        self._backlog = bytearray()
+        self._devices: list[int] = []
+        self._captures: dict[int, captures.Capture] = {}
+        self._replayed_races: list[Race] = []
+
+    @functools.cached_property
+    def _detector(self) -> Detector:
+        return Detector(self.tap.layout)
+
+    @property
+    def stream_count(self) -> int:
+        return len(self.streams - {HOST})
+
+    def consume(self, batch: bytes) -> None:
+        if self._broken:
+            return
+        try:
+            words = np.frombuffer(batch, np.int32).reshape(-1, ROW.size // 4)
+            self.streams.update(
+                np.bincount(words[words[:, KIND] <= FREE, _STREAM_COLUMN]).nonzero()[0].tolist()
+            )
+            self._backlog += batch
+            # One stream cannot race with itself, so most tests end with their events unread.
+            if len(self.streams) > 1 or self._captures or len(self._backlog) > _MAX_BACKLOG:
+                self._catch_up()
+        except Exception as error:
+            self.fail(error)
+
+    def fail(self, error: Exception) -> None:
+        """After a lost wait, all that we reported would be in doubt."""
+        self._broken = True
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        where = f"{Path(frame.filename).name}:{frame.lineno}"
+        self.note(f"a fault in gpucheck's races check, not in the test: {error!r} at {where}")
+
+    def note(self, problem: str) -> None:
+        self._problems.add(problem)
+
+    def take_results(self) -> tuple[list[Race], list[str]]:
+        races, self._replayed_races = self._replayed_races, []
+        problems, self._problems = self._problems, set()
+        if "_detector" in vars(self):
+            races += self._detector.races.values()
+            problems |= self._detector.undecided
+            self._detector.races.clear()
+        return races, sorted(problems)
+
+    # CUDA graphs. The tap must have been drained.
+
+    def begin_capture(self, key: int, stream: int) -> None:
+        self._catch_up()
+        self._captures[key] = captures.Capture(stream, Detector(self.tap.layout))
+
+    def end_capture(self, key: int) -> captures.Graph | None:
+        capture = self._captures.pop(key, None)
+        return capture.finish(functools.cache(self._as_replayed)) if capture else None
+
+    def replay(self, graph: captures.Graph, stream: int, site: int) -> None:
+        self._replayed_races += [race for race in graph.races if race not in self._replayed_races]
+        rows = captures.replay(graph, stream, site, self.tap.now(), self.tap.now())
+        self.consume(b"".join([ROW.pack(*row) for row in rows]))
+
+    def _as_replayed(self, op: int) -> int:
+        operator = self.tap.operator(op)
+        return self.tap.operator_id(f"a CUDA graph's {operator.name}", *operator.arguments)
+
+    def _catch_up(self) -> None:
+        rows: Sequence[Row] = list(ROW.iter_unpack(self._backlog))
+        self._backlog = bytearray()
+        self._devices += [
+            self.tap.stream(s).device for s in range(len(self._devices), self.tap.stream_count())
+        ]
+        for capture in self._captures.values():
+            capture.detector.clocks.know_streams(self._devices)
+            rows = capture.divert(rows)
+        self._detector.clocks.know_streams(self._devices)
+        self._detector.feed(rows)

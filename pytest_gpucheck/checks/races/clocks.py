@@ -1,0 +1,70 @@
+"""Happens-before between streams, and between streams and the host."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pytest_gpucheck.device.events import HOST, STREAM, SUBJECT, TICK, Row
+
+# For each stream, the last tick that has been waited for. Never changed in place, so a record can share it.
+Clock = NDArray[np.int64]
+
+
+class Clocks:
+    def __init__(self) -> None:
+        self._devices: NDArray[np.int64] = np.array([-1])
+        self._idle: Clock = np.zeros(1, np.int64)
+        # The host's is not copied into those of the streams, so a synchronize costs one merge.
+        self._host: Clock = self._idle
+        self._clocks: dict[int, Clock] = {}
+        self._events: dict[int, tuple[Row, Clock]] = {}
+
+    def know_streams(self, devices: Sequence[int]) -> None:
+        """The device of each stream, the host's place included. The list only ever grows."""
+        if more := len(devices) - len(self._devices):
+            self._devices = np.array(devices)
+            self._idle, self._host = np.pad(self._idle, (0, more)), np.pad(self._host, (0, more))
+            self._clocks = {stream: np.pad(clock, (0, more)) for stream, clock in self._clocks.items()}
+            self._events = {key: (row, np.pad(c, (0, more))) for key, (row, c) in self._events.items()}
+
+    def horizon(self, source: int, waiter: int) -> int:
+        """Work queued on `waiter` from now on follows the work of `source` up to this tick."""
+        by_host: int = self._host.item(source)
+        by_stream: int = self._clocks.get(waiter, self._idle).item(source)
+        return by_host if by_host > by_stream else by_stream
+
+    def record(self, row: Row) -> None:
+        self._events[row[SUBJECT]] = row, self._clocks.get(row[STREAM], self._idle)
+
+    def forget(self, event: int) -> None:
+        self._events.pop(event, None)
+
+    def wait(self, waiter: int, event: int) -> Row | None:
+        """Returns the record that was waited for, if there is one."""
+        if event not in self._events:
+            return None
+        record, clock = self._events[event]
+        self._advance(waiter, clock, record[STREAM], record[TICK])
+        return record
+
+    def synchronize_stream(self, stream: int, tick: int) -> None:
+        self._advance(HOST, self._clocks.pop(stream, self._idle), stream, tick)
+
+    def synchronize_device(self, device: int, tick: int) -> None:
+        on_device = self._devices == device
+        host = np.where(on_device, tick, self._host)
+        for stream in [stream for stream in self._clocks if on_device[stream]]:
+            np.maximum(host, self._clocks.pop(stream), out=host)  # It may have waited for another device.
+        self._host = host
+
+    def _advance(self, waiter: int, clock: Clock, source: int, tick: int) -> None:
+        merged = np.maximum(self._host if waiter == HOST else self._clocks.get(waiter, self._idle), clock)
+        if merged.item(source) < tick:
+            merged[source] = tick
+        if waiter == HOST:
+            self._host = merged
+        else:
+            self._clocks[waiter] = merged

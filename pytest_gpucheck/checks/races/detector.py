@@ -1,0 +1,273 @@
+"""Finds races in a sequence of events. It knows only numbers, and so serves real and simulated GPUs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+from pytest_gpucheck.checks.races import footprints
+from pytest_gpucheck.checks.races.clocks import Clocks
+from pytest_gpucheck.checks.races.footprints import Shape
+from pytest_gpucheck.checks.races.race import Race, RuleName, Wait
+from pytest_gpucheck.device import events
+from pytest_gpucheck.device.events import (
+    ALLOCATE,
+    FREE,
+    HOST,
+    KIND,
+    LAYOUT,
+    READ_SOME,
+    SITE,
+    START,
+    STREAM,
+    SUBJECT,
+    TICK,
+    WRITE,
+    WRITE_SOME,
+    Event,
+    Layout,
+    Row,
+)
+
+MAX_VIEWS = 512  # Remembered per block and stream, for reads and for writes.
+MAX_RACES = 100  # With different lines, per test.
+_SURROUNDINGS = 400
+_STREAMS_BEFORE_PRUNING = 4
+
+# One stream's last access to each view, oldest first, by (kind, layout, start).
+History = dict[Row, Row]
+
+
+class Block:
+    __slots__ = ("born", "forgotten", "reads", "writes")
+
+    def __init__(self, born: tuple[Row, Row] | None = None) -> None:
+        self.born = born  # The owner's last use of a block that this one may be, and that block's free.
+        self.reads: dict[int, History] = {}
+        self.writes: dict[int, History] = {}
+        # By (stream, writes): the last tick, first byte and end of what was dropped from a full history.
+        self.forgotten: dict[tuple[int, bool], tuple[int, int, int]] | None = None
+
+
+class Detector:
+    def __init__(self, layout_of: Callable[[int], Layout]) -> None:
+        self.clocks = Clocks()
+        self.races: dict[tuple[object, ...], Race] = {}
+        self.undecided: set[str] = set()
+        self._shape = functools.lru_cache(maxsize=1 << 16)(lambda layout: Shape.of(layout_of(layout)))
+        self._blocks: dict[int, Block] = {}
+        self._last_freed: dict[int, tuple[Row, Row]] = {}
+        self._kept_for: tuple[int, ...] = ()
+        # By owner: the blocks freed while another stream may use them, one per pair of lines.
+        self._endangered: dict[int, dict[Row, tuple[Row, Row, tuple[int, ...]]]] = {}
+        self._waits: dict[tuple[int, int | None], tuple[Row, Row | None]] = {}  # By waiter and source.
+        self._recent: list[Row] = []
+        self._new_races: list[Race] = []
+
+    def feed(self, rows: Sequence[Row]) -> None:
+        """`clocks.know_streams` must cover the streams in `rows`."""
+        blocks, last_freed, endangered = self._blocks, self._last_freed, self._endangered
+        # This loop is most of what checking costs, so the case of a block with one user makes no calls.
+        for row in rows:
+            kind, stream = row[KIND], row[STREAM]
+            if kind <= WRITE_SOME:
+                block = blocks.get(row[SUBJECT])
+                if block is None:
+                    block = blocks[row[SUBJECT]] = Block()
+                writes = block.writes
+                if writes and (len(writes) > 1 or stream not in writes):
+                    self._check(row, block)
+                elif kind >= WRITE:
+                    reads, born = block.reads, block.born
+                    if (reads and (len(reads) > 1 or stream not in reads)) or (
+                        born and born[0][STREAM] != stream
+                    ):
+                        self._check(row, block)
+                if stream == HOST:  # Done on return, so it precedes all that is queued later.
+                    continue
+                histories = writes if kind >= WRITE else block.reads
+                history, view = histories.get(stream), row[:STREAM]
+                if history is None:
+                    histories[stream] = {view: row}
+                else:
+                    history.pop(view, None)
+                    history[view] = row
+                    if len(history) > MAX_VIEWS:
+                        self._forget_oldest(block, history)
+            elif kind == ALLOCATE:
+                if endangered and stream in endangered:
+                    self._check_reuse(row)
+                if stream in last_freed:
+                    blocks[row[SUBJECT]] = Block(last_freed[stream])
+            elif kind == FREE:
+                self._free(row)
+            else:
+                self._order(row)
+        self._add_surroundings(rows)
+
+    # Accesses
+
+    def _check(self, row: Row, block: Block) -> None:
+        stream, writes = row[STREAM], row[KIND] >= WRITE
+        latest: dict[int, Row] = {}  # One conflict per other stream: waiting for it settles the earlier ones.
+        for histories in (block.writes, block.reads) if writes else (block.writes,):
+            crowded = writes and len(histories) > _STREAMS_BEFORE_PRUNING
+            for other, history in list(histories.items()) if crowded else histories.items():
+                if other == stream:
+                    continue
+                earlier = self._latest_conflict(row, history, self.clocks.horizon(other, stream))
+                if earlier and (other not in latest or latest[other][TICK] < earlier[TICK]):
+                    latest[other] = earlier
+                elif crowded and self._supersedes(row, history):
+                    del histories[other]
+        for earlier in latest.values():
+            self._report("host-race" if stream == HOST else "stream-race", earlier, row)
+        if writes and block.born:
+            use, free = block.born
+            if use[STREAM] not in latest and not self._is_ordered(use, stream):
+                self._report("stream-race", use, row, free)
+        if block.forgotten and not latest:
+            self._check_forgotten(row, block.forgotten)
+
+    def _latest_conflict(self, row: Row, history: History, horizon: int) -> Row | None:
+        for earlier in reversed(history.values()):
+            if earlier[TICK] <= horizon:
+                break
+            if self._share_a_byte(earlier, row):
+                return earlier
+        return None
+
+    def _share_a_byte(self, first: Row, second: Row) -> bool:
+        one, two = (first[START], self._shape(first[LAYOUT])), (second[START], self._shape(second[LAYOUT]))
+        if first[KIND] in (READ_SOME, WRITE_SOME):
+            return second[KIND] not in (READ_SOME, WRITE_SOME) and footprints.covers(*two, *one)
+        if second[KIND] in (READ_SOME, WRITE_SOME):
+            return footprints.covers(*one, *two)
+        try:
+            return footprints.overlap(*one, *two)
+        except footprints.TooHard:
+            self.undecided.add("two views on different streams have strides too intricate to compare")
+            return False
+
+    def _supersedes(self, write: Row, history: History) -> bool:
+        """Whatever races with `history` from now on races with `write` too."""
+        if len(history) > 1 or write[KIND] != WRITE or write[STREAM] == HOST:
+            return False
+        (earlier,) = history.values()
+        return self._is_ordered(earlier, write[STREAM]) and footprints.covers(
+            write[START], self._shape(write[LAYOUT]), earlier[START], self._shape(earlier[LAYOUT])
+        )
+
+    def _is_ordered(self, earlier: Row, stream: int) -> bool:
+        return earlier[STREAM] == stream or earlier[TICK] <= self.clocks.horizon(earlier[STREAM], stream)
+
+    def _forget_oldest(self, block: Block, history: History) -> None:
+        row = history.pop(next(iter(history)))
+        forgotten = block.forgotten = block.forgotten or {}
+        key, start, end = (row[STREAM], row[KIND] >= WRITE), row[START], self._end(row)
+        _, first, last = forgotten.get(key, (0, start, end))
+        forgotten[key] = row[TICK], min(first, start), max(last, end)
+
+    def _check_forgotten(self, row: Row, forgotten: dict[tuple[int, bool], tuple[int, int, int]]) -> None:
+        for (other, wrote), (tick, start, end) in forgotten.items():
+            unordered = other != row[STREAM] and tick > self.clocks.horizon(other, row[STREAM])
+            if unordered and (wrote or row[KIND] >= WRITE) and start < self._end(row) and row[START] < end:
+                self.undecided.add(
+                    f"a stream used over {MAX_VIEWS} views of a shared tensor between two waits"
+                )
+
+    def _end(self, row: Row) -> int:
+        return row[START] + self._shape(row[LAYOUT]).span
+
+    # The allocator
+
+    def _free(self, row: Row) -> None:
+        kept_for, self._kept_for = self._kept_for, ()
+        block, owner = self._blocks.pop(row[SUBJECT], None), row[STREAM]
+        if block is None or owner == HOST:
+            return
+        uses: dict[int, Row] = {}
+        for histories in (block.writes, block.reads):
+            for stream, history in histories.items():
+                use = next(reversed(history.values()))
+                if stream not in uses or uses[stream][TICK] < use[TICK]:
+                    uses[stream] = use
+        for stream, use in uses.items():
+            if stream == owner:
+                last = self._last_freed.get(owner)
+                if last is None or last[0][TICK] < use[TICK]:
+                    self._last_freed[owner] = use, row
+            # The allocator waits for all that a recorded stream has queued by now, its waits included.
+            elif not any(self._is_ordered(use, waiter) for waiter in (owner, *kept_for)):
+                self._endangered.setdefault(owner, {})[stream, row[SITE], use[SITE]] = use, row, kept_for
+
+    def _check_reuse(self, allocation: Row) -> None:
+        for use, free, kept_for in self._endangered.pop(allocation[STREAM]).values():
+            if not self._is_ordered(use, allocation[STREAM]):
+                self._report("reuse-race", use, allocation, free, kept_for)
+
+    # Waits
+
+    def _order(self, row: Row) -> None:
+        kind, waiter = row[KIND], HOST
+        record = None
+        if kind == events.RECORD:
+            self.clocks.record(row)
+            return
+        if kind == events.FORGET_EVENT:
+            self.clocks.forget(row[SUBJECT])
+            return
+        if kind == events.KEEP_FOR:
+            self._kept_for += (row[STREAM],)
+            return
+        if kind == events.SYNC_STREAM:
+            self.clocks.synchronize_stream(row[STREAM], row[TICK])
+            self._waits[HOST, row[STREAM]] = row, None
+        elif kind == events.SYNC_DEVICE:
+            self.clocks.synchronize_device(row[SUBJECT], row[TICK])
+        else:
+            waiter = row[STREAM]
+            record = self.clocks.wait(waiter, row[SUBJECT])
+            if record is None:
+                return
+            self._waits[waiter, record[STREAM]] = row, record
+        self._waits[waiter, None] = row, record
+
+    # Results
+
+    def _report(
+        self,
+        rule: RuleName,
+        earlier: Row,
+        later: Row,
+        free: Row | None = None,
+        kept_for: tuple[int, ...] = (),
+    ) -> None:
+        blamed = free if free and rule == "reuse-race" else later
+        key = (rule, blamed[SITE], earlier[SITE])
+        if key in self.races:
+            self.races[key].count += 1
+        elif len(self.races) < MAX_RACES:
+            source, waiter = earlier[STREAM], later[STREAM]
+            race = self.races[key] = Race(
+                rule, Event(*earlier), Event(*later), free and Event(*free), kept_for
+            )
+            race.stale_wait = self._last_wait(waiter, source)
+            race.reversed_wait = self._last_wait(source, waiter, earlier[TICK])
+            race.other_wait = self._last_wait(waiter, None, earlier[TICK])
+            race.host_wait = self._last_wait(HOST, None, earlier[TICK])
+            self._new_races.append(race)
+        else:
+            self.undecided.add(f"only the first {MAX_RACES} different races of a test are reported")
+
+    def _last_wait(self, waiter: int, source: int | None, after: int = 0) -> Wait | None:
+        wait, record = self._waits.get((waiter, source), (None, None))
+        return Wait(Event(*wait), Event(*record) if record else None) if wait and wait[TICK] > after else None
+
+    def _add_surroundings(self, rows: Sequence[Row]) -> None:
+        for race in self._new_races:
+            end = rows.index(race.later) + 1
+            before = [*self._recent, *rows[max(end - _SURROUNDINGS, 0) : end]]
+            race.surroundings = [Event(*row) for row in before[-_SURROUNDINGS:]]
+        self._new_races.clear()
+        self._recent = [*self._recent, *rows[-_SURROUNDINGS:]][-_SURROUNDINGS:]

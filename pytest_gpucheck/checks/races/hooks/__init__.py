@@ -1,0 +1,22 @@
+"""Wrappers for what bypasses both the dispatcher and the GPU trace."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from pytest_gpucheck.checks.races.hooks import backward, graphs, host_reads, streams
+from pytest_gpucheck.checks.races.hooks.patches import Patches
+
+if TYPE_CHECKING:
+    from pytest_gpucheck.checks.races.watcher import Watcher
+
+
+@contextlib.contextmanager
+def installed(watcher: Watcher, watch_numpy: bool) -> Iterator[None]:
+    with Patches() as patches:
+        for module in (streams, backward, graphs):
+            module.install(watcher, patches)
+        host_reads.install(watcher, patches, watch_numpy)
+        yield

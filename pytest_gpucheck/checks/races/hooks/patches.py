@@ -1,0 +1,35 @@
+"""Replaces functions of other libraries, and puts them back."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from pytest_gpucheck.device.dynamo import never_compiled
+from pytest_gpucheck.imports import ImportWatcher
+
+
+class Patches(contextlib.ExitStack):
+    def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        """`around` is called with the original, then the caller's arguments."""
+        original, own = getattr(owner, name), vars(owner).get(name)
+        never_compiled(around)
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            return around(original, *args, **kwargs)
+
+        never_compiled(wrapper)
+        # Where Dynamo inlines a call, it then traces the original, as it would without us.
+        wrapper._torchdynamo_inline = original  # type: ignore[attr-defined]
+        setattr(owner, name, staticmethod(wrapper) if isinstance(own, staticmethod) else wrapper)
+        self.callback(*((delattr, owner, name) if own is None else (setattr, owner, name, own)))
+
+    def after_import(self, module: str, patch: Callable[[ModuleType], None]) -> None:
+        watcher = ImportWatcher({module: patch})
+        watcher.start()
+        self.callback(watcher.stop)

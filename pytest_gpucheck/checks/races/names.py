@@ -1,0 +1,95 @@
+"""The user's words for the numbers in events."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+from typing import TYPE_CHECKING
+
+from pytest_gpucheck.device.events import ENGINE_THREAD, HOST, WRITE, Event
+from pytest_gpucheck.findings import Location
+from pytest_gpucheck.sources import Sources
+
+if TYPE_CHECKING:
+    from pytest_gpucheck.device.tap import Tap
+
+_ASSIGNS_STREAM = re.compile(r"([\w.]+)\s*(?::[^=]+)?=\s*[\w.]*Stream\([^()]*\)\s*(#.*)?")
+
+
+def verb(access: Event) -> str:
+    return "write" if access.kind >= WRITE else "read"
+
+
+class Names:
+    def __init__(
+        self, tap: Tap, sources: Sources, used: Collection[int], since: int, simulated: bool
+    ) -> None:
+        self.tap = tap
+        self._sources = sources
+        self._simulated = simulated
+        self.streams = {stream: tap.stream(stream) for stream in range(1, tap.stream_count())}
+        # Numbered within the test, so that a report does not depend on which tests ran before.
+        self._numbered = sorted(
+            (s for s, info in self.streams.items() if info.handle and (s in used or info.created > since)),
+            key=lambda s: self.streams[s].created or float("inf"),
+        )
+        self._one_device = all(self.streams[stream].device == 0 for stream in used if stream != HOST)
+
+    def stack(self, site: int) -> tuple[Location, ...]:
+        return self.tap.stack(site, self._sources)
+
+    def line(self, site: int) -> Location | None:
+        return next(iter(self.stack(site)), None)
+
+    def where(self, site: int) -> str:
+        return str(self.line(site) or "code outside Python")
+
+    def stream(self, stream: int) -> str:
+        if stream == HOST:
+            return "the host"
+        info = self.streams[stream]
+        if not info.handle:
+            plain = self._one_device and info.device == 0
+            return "the default stream" + ("" if plain else f" of cuda:{info.device}")
+        if stream not in self._numbered:
+            self._numbered.append(stream)
+        return f"stream {self._numbered.index(stream) + 1}"
+
+    def stream_in_full(self, stream: int) -> str:
+        if stream == HOST or not self.streams[stream].handle:
+            return self.stream(stream)
+        made = self.line(self.streams[stream].site)
+        return f"{self.stream(stream)} ({f'created at {made}' if made else 'internal to torch'})"
+
+    def expression(self, stream: int, at: Location, *, is_current: bool = False) -> str:
+        """Python for the stream that would work at that line, or a placeholder."""
+        info = self.streams[stream]
+        made = self.line(info.site) if info.handle else None
+        if made and made.path == at.path and (match := _ASSIGNS_STREAM.fullmatch(made.source)):
+            if made.function in (at.function, "<module>") or match[1].startswith("self."):
+                return match[1]
+        device = "" if self._one_device and info.device == 0 else info.device
+        if is_current:
+            return f"torch.cuda.current_stream({device})"
+        return f"<{self.stream(stream)}>" if info.handle else f"torch.cuda.default_stream({device})"
+
+    def operator(self, access: Event) -> str:
+        name = self.tap.operator(access.op).name
+        return "tolist()" if name == "aten::resolve_neg" else name
+
+    def arguments(self, access: Event) -> list[str]:
+        names = self.tap.operator(access.op).arguments
+        return [name for bit, name in enumerate(names) if access.arguments >> bit & 1]
+
+    def access(self, access: Event) -> str:
+        """What follows "Read" or "Write"."""
+        names = self.arguments(access)
+        role = f" (argument{'s' * (len(names) > 1)} {' and '.join(names)})" if names else ""
+        role = role if access.arguments else " (its result)"
+        thread = {0: "", ENGINE_THREAD: ", in backward"}.get(access.thread, ", from another thread")
+        return f"by {self.operator(access)}{role} on {self.stream_in_full(access.stream)}{thread}"
+
+    def tensor(self, access: Event) -> str:
+        layout = self.tap.layout(access.layout)
+        place = f"on cuda:{layout.device}" if layout.device >= 0 else "in pinned memory"
+        return f"{layout.dtype}{list(layout.sizes)} {place}" + " (simulated)" * self._simulated

@@ -1,0 +1,91 @@
+"""Turns a race into a finding."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pytest_gpucheck.checks.races import advice
+from pytest_gpucheck.checks.races.footprints import Shape
+from pytest_gpucheck.checks.races.names import Names, verb
+from pytest_gpucheck.checks.races.race import Race
+from pytest_gpucheck.checks.races.timeline import timeline
+from pytest_gpucheck.device.events import Event
+from pytest_gpucheck.findings import Evidence, Finding, Location
+
+
+def finding(race: Race, names: Names, test_location: Location) -> Finding:
+    earlier, later = race.earlier, race.later
+    blamed = race.free if race.free and race.rule == "reuse-race" else later
+    # A free can come from a thread with no Python frames, or after the test function has returned.
+    at = names.line(blamed.site) or names.line(earlier.site) or test_location
+    doing = "writing" if verb(earlier) == "write" else "reading"
+    unfinished = f"that {names.where(earlier.site)} may still be {doing}"
+    if race.rule == "reuse-race":
+        message = f"{at} frees a tensor {unfinished} on another stream"
+    elif race.rule == "host-race":
+        message = f"{at} {verb(later)}s pinned memory {unfinished}"
+    elif race.free:
+        message = f"{at} writes a new tensor, which can be in memory {unfinished}"
+    else:
+        message = f"{at} {verb(later)}s a tensor {unfinished}"
+    details = {"earlier": _plain(earlier, names), "timeline": timeline(race, names)}
+    if race.rule != "reuse-race":
+        details["later"] = _plain(later, names)
+    return Finding(
+        race.rule,
+        message,
+        at,
+        _evidence(race, names),
+        advice.why(race, names),
+        advice.fix(race, names, at),
+        names.line(earlier.site),
+        race.count,
+        details,
+    )
+
+
+def _evidence(race: Race, names: Names) -> tuple[Evidence, ...]:
+    earlier, later = race.earlier, race.later
+    first = Evidence(f"Earlier {verb(earlier)} {names.access(earlier)}", names.stack(earlier.site))
+    if race.free and race.rule == "reuse-race":
+        freed = names.stack(race.free.site)
+        reused = f"Next allocation on {names.stream_in_full(later.stream)}, which can take the freed memory"
+        return (
+            Evidence("Freed" if freed else "Freed outside your code, as when a function returns", freed),
+            first,
+            Evidence(reused, names.stack(later.site)),
+            _tensor(earlier, names),
+        )
+    second = Evidence(f"{verb(later).title()} {names.access(later)}", names.stack(later.site))
+    if race.free:
+        freed_by = Evidence("The tensor of that earlier access was freed", names.stack(race.free.site))
+        return second, first, freed_by, _tensor(later, names)
+    shown = later if names.tap.layout(later.layout).dtype else earlier  # A NumPy array's has no name.
+    return second, first, _tensor(shown, names, _shared_bytes(earlier, later, names))
+
+
+def _tensor(access: Event, names: Names, shared: str = "") -> Evidence:
+    origin = names.stack(access.origin)[:1]
+    return Evidence(f"The tensor: {names.tensor(access)}{shared}" + ", allocated at" * bool(origin), origin)
+
+
+def _bounds(access: Event, names: Names) -> tuple[int, int]:
+    return access.start, access.start + Shape.of(names.tap.layout(access.layout)).span
+
+
+def _shared_bytes(earlier: Event, later: Event, names: Names) -> str:
+    one, two = _bounds(earlier, names), _bounds(later, names)
+    if one == two:
+        return ""
+    return f"; the views meet within bytes {max(one[0], two[0])} to {min(one[1], two[1]) - 1} of its memory"
+
+
+def _plain(access: Event, names: Names) -> dict[str, Any]:
+    return {
+        "access": verb(access),
+        "operator": names.operator(access),
+        "arguments": names.arguments(access),
+        "stream": names.stream(access.stream),
+        "tensor": names.tensor(access),
+        "bytes": list(_bounds(access, names)),
+    }

@@ -1,0 +1,69 @@
+"""What the tap sees, as plain data. Imports neither torch nor pytest."""
+
+from __future__ import annotations
+
+import struct
+from dataclasses import dataclass
+from typing import Final, NamedTuple
+
+# The kinds of event. Plain numbers, since the detector compares millions of them.
+NOTHING: Final = -1
+READ: Final = 0
+READ_SOME: Final = 1  # An unknown part of the tensor, as in index_select.
+WRITE: Final = 2
+WRITE_SOME: Final = 3
+ALLOCATE: Final = 4  # `stream` owns the block, here and in FREE.
+FREE: Final = 5
+KEEP_FOR: Final = 6  # Just before a FREE, once for each stream given to record_stream.
+RECORD: Final = 7
+WAIT: Final = 8
+SYNC_EVENT: Final = 9
+SYNC_STREAM: Final = 10
+SYNC_DEVICE: Final = 11
+FORGET_EVENT: Final = 12
+
+HOST: Final = 0  # In the place of a stream.
+ENGINE_THREAD: Final = -1
+
+
+class Event(NamedTuple):
+    kind: int
+    layout: int = 0
+    start: int = 0  # The first byte's offset in the block.
+    stream: int = HOST
+    site: int = 0
+    subject: int = 0  # The block, CUDA event or device.
+    tick: int = 0  # The position in the program. All accesses of one operator share it.
+    op: int = 0
+    arguments: int = 0  # A bit per argument that is this tensor; none for a result.
+    origin: int = 0  # The site that allocated the block.
+    thread: int = 0
+
+
+# An Event as a bare tuple, which costs a third to make.
+Row = tuple[int, ...]
+ROW: Final = struct.Struct("iiqiiqqiiii")
+KIND, LAYOUT, START, STREAM, SITE, SUBJECT, TICK = range(7)
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]  # In bytes.
+    item_size: int
+    dtype: str = ""
+    device: int = 0  # -1 for pinned memory.
+
+
+@dataclass(frozen=True, slots=True)
+class Operator:
+    name: str
+    arguments: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Stream:
+    device: int
+    handle: int  # 0 for a default stream.
+    site: int  # Where it was last created; torch hands the same 32 streams out in turn.
+    created: int  # The tick of that; 0 for a stream that torch made for itself.

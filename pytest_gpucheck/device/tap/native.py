@@ -1,0 +1,93 @@
+"""Builds and loads the tap's native part."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import re
+from ctypes import POINTER, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p, c_wchar_p
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pytest_gpucheck.device.build import build, torch_folder
+from pytest_gpucheck.device.tap import effects
+from pytest_gpucheck.sources import origin_prefixes
+
+Callback = ctypes.CFUNCTYPE(None)
+Numbers = POINTER(c_int64)
+
+_ORIGINS = ("user", "library", "plugin", "runner", "bottom")  # As in sites.cpp.
+_SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
+    "start": (c_bool,),
+    "stop": (None,),
+    "has_trace": (c_bool,),
+    "start_log": (None, Callback),
+    "stop_log": (None,),
+    "take": (c_int64, POINTER(c_void_p)),
+    "take_fault": (c_char_p,),
+    "hide": (None, c_int),
+    "next_tick": (c_int64,),
+    "log": (None, c_int, c_int, c_int64),
+    "touch": (None, c_int, c_int, c_int, c_size_t, c_size_t, Numbers, c_int),
+    "stream_id": (c_int, c_int, c_size_t),
+    "name_stream": (None, c_int),
+    "stream_count": (c_int,),
+    "read_stream": (None, c_int, Numbers),
+    "operator_id": (c_int, c_char_p),
+    "read_operator": (c_char_p, c_int),
+    "is_pinned": (c_bool, c_void_p),
+    "dtype_of": (c_int, c_void_p),
+    "dtype_name": (c_char_p, c_int),
+    "read_layout": (c_int, c_int, POINTER(Numbers)),
+    "forget_layouts": (None,),
+    "disown_blocks": (None, c_int64),
+    "forget_pinned": (None,),
+    "live_blocks": (c_int, c_int64, POINTER(Numbers)),
+    "add_prefix": (None, c_wchar_p, c_int),
+    "current_site": (c_int,),
+    "read_site": (c_int, c_int, c_int, POINTER(c_wchar_p), POINTER(c_wchar_p)),
+    "enter_backward": (c_int,),
+    "leave_backward": (None, c_int),
+    "correct_style": (None, c_char_p, c_int),
+    "correct_argument": (None, c_char_p, c_char_p, c_int, c_char_p, c_int),
+}
+_MAY_BLOCK = {"stop_log"}  # The others keep the GIL, so that we cause no thread switch.
+
+
+class Native:
+    """The library's functions, without their `tap_` prefix."""
+
+    def __init__(self, path: Path) -> None:
+        blocking, quick = ctypes.CDLL(str(path)), ctypes.PyDLL(str(path))
+        for name, (result, *arguments) in _SIGNATURES.items():
+            function = getattr(blocking if name in _MAY_BLOCK else quick, f"tap_{name}")
+            function.restype, function.argtypes = result, arguments
+            setattr(self, name, function)
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(name)
+
+
+def _interpreter_stubs() -> str:
+    """The methods of this interface differ between versions, so they are read from the installed header."""
+    header = (torch_folder() / "include/c10/core/impl/PyInterpreter.h").read_text(encoding="utf-8")
+    methods = re.findall(r"virtual\s+([^;~]+?)=\s*0;", re.sub(r"//.*", "", header))
+    return "".join(f"{m} override {{ {'' if 'trace_gpu' in m else 'std::abort();'} }}\n" for m in methods)
+
+
+@functools.cache
+def load() -> Native:
+    sources = Path(__file__).with_name("cpp")
+    native = Native(build("tap", sources, {"interpreter_stubs.h": _interpreter_stubs()}))
+    for prefix, origin in origin_prefixes():
+        # Below pluggy there is only pytest, and the script that started it.
+        native.add_prefix(prefix, _ORIGINS.index("bottom" if Path(prefix).name == "pluggy" else origin))
+    for name, style in effects.STYLES.items():
+        native.correct_style(name.encode(), style)
+    names = {name.partition(".")[0] for name in torch._C._dispatch_get_all_op_names()}
+    for name, effect in effects.effects_of(names | effects.DEFINED_LATER):
+        argument, condition = effect.argument.encode(), effect.condition.encode()
+        native.correct_argument(name.encode(), argument, effect.kind, condition, effect.otherwise)
+    return native
