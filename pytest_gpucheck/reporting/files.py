@@ -34,9 +34,9 @@ def read_versioned(path: Path, kind: str, newest: int) -> dict[str, Any]:
     return data
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, text: str | bytes) -> None:
     """A reader sees the old file or the new one, never a part."""
-    data = text.encode("utf-8", "backslashreplace")
+    data = text if isinstance(text, bytes) else text.encode("utf-8", "backslashreplace")
     if path.exists() and not path.is_file():  # Such as /dev/stdout, which must not be replaced.
         path.write_bytes(data)
         return

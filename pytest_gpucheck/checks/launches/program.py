@@ -1,0 +1,270 @@
+"""The project as functions that use each other: their graphs, their users, and what a call does."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from pytest_gpucheck.checks.launches import vocabulary
+from pytest_gpucheck.checks.launches.expressions import read_body
+from pytest_gpucheck.checks.launches.graph import Body, Graph, Kind, Node
+from pytest_gpucheck.checks.launches.limits import MAX_CALL_DEPTH, Unreadable
+from pytest_gpucheck.checks.launches.source import Definition
+from pytest_gpucheck.checks.launches.symbols import Call, Symbols
+
+
+@dataclass
+class Effect:
+    """What a call does to a launch that is unchecked so far."""
+
+    passes: bool = False  # Some path returns without a check.
+    clears: Node | None = None
+    # The launches reached before a check, each with whether a branch holds it. Two of each kind tell enough.
+    launches: list[tuple[Node, bool]] = field(default_factory=list)
+
+    def add_launch(self, node: Node, in_branch: bool) -> None:
+        alike = [other for other, flag in self.launches if flag == in_branch]
+        if len(alike) < 2 and not any(is_same_site(node, other) for other in alike):
+            self.launches.append((node, in_branch))
+
+    def absorb(self, other: Effect, in_branch: bool) -> None:
+        self.clears = self.clears or other.clears
+        for node, flag in other.launches:
+            self.add_launch(node, flag or in_branch)
+
+
+_NOTHING, _CHECKS = Effect(passes=True), Effect()
+
+
+def is_same_site(one: Node, other: Node) -> bool:
+    assert one.token and other.token
+    return one.token.file is other.token.file and one.token.start == other.token.start
+
+
+class Program:
+    def __init__(self, symbols: Symbols) -> None:
+        self.symbols = symbols
+        self.project = symbols.project
+        self._bodies: dict[tuple[Definition, frozenset[str]], Body | str] = {}
+        self._effects: dict[Node | Graph, Effect] = {}
+        self._open: list[Graph] = []
+        self._callers: dict[Definition, list[tuple[Graph, Node]]] = {}
+        self._contexts: dict[Definition, dict[Definition, frozenset[str]]] = {}
+        self._holds_check: dict[Definition, bool] = {}
+
+    def body(self, definition: Definition, wanted: frozenset[str] = frozenset()) -> Body:
+        if (key := (definition, wanted)) not in self._bodies:
+            try:
+                self._bodies[key] = read_body(definition, self.symbols.view(definition.file), wanted)
+            except Unreadable as error:
+                self._bodies[key] = str(error)
+        if isinstance(body := self._bodies[key], str):
+            raise Unreadable(body)
+        return body
+
+    def contexts(self, definition: Definition) -> dict[Definition, frozenset[str]]:
+        """The functions that a macro's text ends up in, each with the names of the macros on the way.
+
+        A function is its own context, and so is a macro that nothing uses.
+        """
+        if definition not in self._contexts:
+            found: dict[Definition, frozenset[str]] = {}
+            queue, seen = [(definition, frozenset[str]())], {definition}
+            for current, names in queue:
+                users = self._macro_users(current) if current.macro else []
+                if not users:
+                    found[current] = names
+                queue += [(user, names | {current.name}) for user in users if user not in seen]
+                seen.update(users)
+            self._contexts[definition] = found or {definition: frozenset()}
+        return self._contexts[definition]
+
+    def _macro_users(self, macro: Definition) -> list[Definition]:
+        assert macro.macro
+        users = []
+        for file in dict.fromkeys([macro.file, *self.project.mentioning(macro.name)]):
+            if macro.file not in self.project.view(file):
+                continue
+            for user in file.users.get(macro.name, ()):
+                in_force = (
+                    user.spans[-1][1] > macro.macro.start and user.spans[0][0] < macro.macro.undefined_at
+                )
+                if user.name != macro.name or not user.macro:
+                    users += [user] * (file is not macro.file or bool(user.macro) or in_force)
+            if file.problem:
+                raise Unreadable(f"it is used in {file.path.name}, and {file.problem}")
+        return users
+
+    def callers(self, graph: Graph) -> list[tuple[Graph, Node]]:
+        if graph.lambda_uses is not None:
+            return graph.lambda_uses
+        function = graph.definition
+        if function not in self._callers:
+            is_callable = function.signature and not function.name.startswith(vocabulary.BINDING_BLOCKS)
+            self._callers[function] = list(dict.fromkeys(self._find_callers(function))) if is_callable else []
+        return self._callers[function]
+
+    def _find_callers(self, function: Definition) -> Iterator[tuple[Graph, Node]]:
+        assert function.signature
+        name = function.name
+        for file in dict.fromkeys([function.file, *self.project.mentioning(name)]):
+            if function.signature.is_private and function.file not in self.project.view(file):
+                continue
+            for user in file.users.get(name, ()):
+                if user is function or (user is file.file_scope and not self._has_statements(user)):
+                    continue
+                for context, macros in self.contexts(user).items():
+                    try:
+                        uses = self._uses(context, name, macros)
+                    except Unreadable as error:
+                        raise Unreadable(
+                            f"its caller in {context.file.path.name} cannot be read: {error}"
+                        ) from None
+                    view = self.symbols.view(context.file)
+                    for graph, node in uses:
+                        assert node.call
+                        if function in view.callees(node.call, graph.definition, also=function):
+                            yield graph, node
+            if file.problem:
+                raise Unreadable(f"it is used in {file.path.name}, and {file.problem}")
+
+    def _has_statements(self, file_scope: Definition) -> bool:
+        """Most files have only declarations outside their functions, and those need no parsing."""
+        return not file_scope.words.isdisjoint(vocabulary.LAUNCHES | vocabulary.STATUS_NAMES)
+
+    def _uses(self, context: Definition, name: str, macros: frozenset[str]) -> list[tuple[Graph, Node]]:
+        if calls := self.body(context).calls.get(name):
+            return calls
+        if context.name.startswith(vocabulary.BINDING_BLOCKS):
+            graph = self.body(context).graph
+            token = next((token for token in context.tokens if token.text == name), graph.exit.token)
+            return [(graph, Node(Kind.CALL, token, 0, next=[graph.exit], call=Call(name)))]
+        # Either a macro hides the call, or the function is handed on, to be called through a pointer.
+        uses = self.body(context, macros | {name}).calls.get(name, [])
+        head = context.signature
+        is_variable = bool(head and any(name in parameter for parameter in head.parameters)) or _declares(
+            context, name
+        )
+        return [
+            (graph, node)
+            for graph, node in uses
+            if node.call
+            and (node.call.arguments is not None or (graph.definition.signature and not is_variable))
+        ]
+
+    def effect(self, graph: Graph, node: Node) -> Effect:
+        if node not in self._effects:
+            self._effects[node] = self._effect_of_call(graph, node)
+        return self._effects[node]
+
+    def _effect_of_call(self, graph: Graph, node: Node) -> Effect:
+        call, view = node.call, self.symbols.view(graph.definition.file)
+        assert call
+        if node.target:
+            return self._effect_of(node.target)
+        if call.arguments is None:
+            return _NOTHING
+        if self._wraps_launch(graph, node):
+            definitions = view.macros(call.name) or view.functions(call.name)
+            if definitions:
+                return _CHECKS if all(map(self.holds_check, definitions)) else _NOTHING
+            if "CHECK" in call.name and call.name not in vocabulary.TESTS_ONLY_ITS_ARGUMENT:
+                return _CHECKS
+        if view.macros(call.name):  # It would have been expanded if it mattered.
+            return _NOTHING
+        if (
+            node.has_plain_arguments
+            and not view.functions(call.name)
+            and vocabulary.sounds_like_a_check(call.name)
+        ):
+            return _CHECKS
+        if not view.leads(call.name, "anything"):
+            return _NOTHING
+        if callees := view.callees(call, graph.definition):
+            total = Effect()
+            for callee in callees:
+                effect = self._effect_of(self.body(callee).graph)
+                total.passes |= effect.passes
+                total.absorb(effect, in_branch=False)
+            return total
+        # A header may rely on the macros of whoever includes it.
+        macros = [found for found in self.symbols.anywhere(call.name) if found.macro]
+        is_header = graph.definition.file.path.suffix != ".cu"
+        return (
+            _CHECKS
+            if is_header and node.has_plain_arguments and macros and all(map(self.holds_check, macros))
+            else _NOTHING
+        )
+
+    def _wraps_launch(self, graph: Graph, node: Node) -> bool:
+        view = self.symbols.view(graph.definition.file)
+        return any(
+            (inner.kind is Kind.LAUNCH and not inner.status_is_used)
+            or (inner.target and self._effect_of(inner.target).launches)
+            or (inner.call and view.leads(inner.call.name, "launch"))
+            for inner in node.inner or ()
+        )
+
+    def holds_check(self, definition: Definition) -> bool:
+        if definition not in self._holds_check:
+            self._holds_check[definition] = False  # While the answer is sought, for recursion.
+            graph = self.body(definition).graph
+            with self._entering(graph):
+                self._holds_check[definition] = any(
+                    node.kind is Kind.CHECK or (node.call and self._call_holds_check(member, node))
+                    for member in graph.family()
+                    for node in member.events
+                )
+        return self._holds_check[definition]
+
+    def _call_holds_check(self, graph: Graph, node: Node) -> bool:
+        assert node.call
+        view, name = self.symbols.view(graph.definition.file), node.call.name
+        if view.defines(name):
+            return view.leads(name, "anything") and any(
+                map(self.holds_check, view.macros(name) or view.functions(name))
+            )
+        return self.effect(graph, node) is _CHECKS
+
+    @contextlib.contextmanager
+    def _entering(self, graph: Graph) -> Iterator[None]:
+        if len(self._open) >= MAX_CALL_DEPTH:
+            raise Unreadable(f"its calls nest deeper than the limit of {MAX_CALL_DEPTH} levels")
+        self._open.append(graph)
+        try:
+            yield
+        finally:
+            self._open.pop()
+
+    def _effect_of(self, graph: Graph) -> Effect:
+        if graph in self._effects or graph in self._open:
+            return self._effects.get(graph, _NOTHING)
+        total, queue, seen = Effect(), [graph.entry], {graph.entry}
+        with self._entering(graph):
+            for node in queue:
+                goes_on = node.kind not in (Kind.CHECK, Kind.CLEAR)
+                if node.kind is Kind.EXIT:
+                    total.passes = True
+                elif node.kind is Kind.CLEAR:
+                    total.clears = total.clears or node
+                elif node.kind is Kind.LAUNCH:
+                    total.add_launch(node, node.depth > 0)
+                elif node.kind is Kind.CALL:
+                    effect = self.effect(graph, node)
+                    total.absorb(effect, node.depth > 0)
+                    goes_on = effect.passes
+                fresh = [following for following in node.next if goes_on and following not in seen]
+                seen.update(fresh)
+                queue += fresh
+        self._effects[graph] = total
+        return total
+
+
+def _declares(function: Definition, name: str) -> bool:
+    tokens = function.tokens
+    return any(
+        (token.text == name and before.text.isidentifier() and before.text != "return")
+        or (token.text == name and after.text == "=")
+        for before, token, after in zip(tokens, tokens[1:], tokens[2:], strict=False)
+    )

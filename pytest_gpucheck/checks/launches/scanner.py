@@ -1,0 +1,253 @@
+"""Scans one file of a project at a time."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from pytest_gpucheck import ignore_comments
+from pytest_gpucheck.checks.launches import messages, streams
+from pytest_gpucheck.checks.launches.fixes import Fix, Fixer, Unsafe, include_edits
+from pytest_gpucheck.checks.launches.layout import apply_edits
+from pytest_gpucheck.checks.launches.lexer import CHEVRONS, Token
+from pytest_gpucheck.checks.launches.limits import Unreadable
+from pytest_gpucheck.checks.launches.paths import Loss, PathFinder
+from pytest_gpucheck.checks.launches.program import Program
+from pytest_gpucheck.checks.launches.project import Project
+from pytest_gpucheck.checks.launches.rules import DEFAULT_STREAM
+from pytest_gpucheck.checks.launches.sites import Site, Written, find_candidates, read_site
+from pytest_gpucheck.checks.launches.source import Definition, SourceFile
+from pytest_gpucheck.checks.launches.symbols import Symbols
+from pytest_gpucheck.checks.launches.vocabulary import LAUNCH_CALLS
+from pytest_gpucheck.findings import Finding, Location
+from pytest_gpucheck.ignore_comments import IgnoreComment
+from pytest_gpucheck.sources import Sources
+
+_LONGEST_SOURCE = 400
+_STACK_FRAMES = 4000  # Enough for code that is within the limits.
+
+
+@dataclass
+class FileScan:
+    file: SourceFile
+    launches: int = 0
+    is_refused: bool = False  # The whole file was skipped.
+    findings: list[Finding] = field(default_factory=list)  # Silenced ones too.
+    skipped: list[str] = field(default_factory=list)  # Each says what was not judged, and why.
+    fixes: dict[int, Fix] = field(default_factory=dict)  # By the finding's index.
+
+    def fixes_for(self, wanted: Iterable[Finding]) -> list[Fix]:
+        """A function's launches leave the default stream all together, or they would race with each other."""
+        chosen = {(finding.rule, finding.location) for finding in wanted}
+        left = {
+            index
+            for index in self.fixes
+            if (self.findings[index].rule, self.findings[index].location) not in chosen
+        }
+        pinned = {function for index in left for function in self.fixes[index].moves}
+        return [
+            fix for index, fix in self.fixes.items() if index not in left and pinned.isdisjoint(fix.moves)
+        ]
+
+    def fixed(self, fixes: list[Fix]) -> str:
+        headers = include_edits(self.file, [fix.header for fix in fixes if fix.header])
+        return apply_edits(self.file.text.content, [*headers, *(edit for fix in fixes for edit in fix.edits)])
+
+
+class Scanner:
+    """Keeps what it has read, so it serves only as long as no file changes."""
+
+    def __init__(self, root: Path, paths: Iterable[Path], check_names: Collection[str] = ()) -> None:
+        self.sources = Sources(root)
+        self.project = Project(paths)
+        self.program = Program(Symbols(self.project, check_names))
+        self.paths = PathFinder(self.program)
+        self._names: dict[SourceFile, str] = {}
+
+    def scan(self, path: Path) -> FileScan:
+        with _deep_stack():
+            return _FileScanner(self, self.project.file(path)).scan()
+
+    def name(self, file: SourceFile) -> str:
+        if file not in self._names:
+            self._names[file] = self.sources.relative(file.path)
+        return self._names[file]
+
+    def locate(self, token: Token) -> Location:
+        file = token.file
+        start, end = file.text.line_span(token.start)
+        if end - start > _LONGEST_SOURCE:
+            start = max(start, token.start - _LONGEST_SOURCE // 2)
+        source = file.text.content[start : min(end, start + _LONGEST_SOURCE)].strip()
+        source = source.removesuffix("\\").rstrip()
+        return Location(
+            self.name(file), file.text.line_number(token.start), file.definition_at(token.start).name, source
+        )
+
+
+@contextlib.contextmanager
+def _deep_stack() -> Iterator[None]:
+    usual = sys.getrecursionlimit()
+    sys.setrecursionlimit(usual + _STACK_FRAMES)
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(usual)
+
+
+class _FileScanner:
+    def __init__(self, scanner: Scanner, file: SourceFile) -> None:
+        self.scanner = scanner
+        self.program = scanner.program
+        self.file = file
+        self.view = self.program.symbols.view(file)
+        self.fixer = Fixer(self.program, file)
+        self.result = FileScan(file)
+        self.found: list[tuple[Site, Finding, Fix | None]] = []
+        self.skipped: dict[tuple[Definition, str], int] = {}
+        self.comments = dict(self._ignore_comments())
+
+    def scan(self) -> FileScan:
+        file, result, name = self.file, self.result, self.scanner.name(self.file)
+        if file.problem and (file.may_launch or not file.text.content):
+            result.skipped.append(f"{name} was skipped: {file.problem}")
+            result.is_refused = True
+            return result
+        sites = list(self._sites())
+        for site in reversed(sites):
+            with self._skipping(site.definition, site.token.start):
+                self._judge_status(site)
+        if sites and self.scanner.project.is_extension(file):
+            self._judge_streams(sites)
+        for site, finding, fix in sorted(self.found, key=lambda found: found[0].token.start):
+            comment = self._silencing(site, finding.rule)
+            if fix and not comment:
+                result.fixes[len(result.findings)] = fix
+            result.findings.append(comment.silence(finding) if comment else finding)
+        for (definition, reason), offset in sorted(self.skipped.items(), key=lambda entry: entry[1]):
+            inside = f" in `{definition.name}`" if definition.name else ""
+            result.skipped.append(
+                f"the launch at {name}:{file.text.line_number(offset)}{inside} was skipped: {reason}"
+            )
+        return result
+
+    @contextlib.contextmanager
+    def _skipping(self, definition: Definition, offset: int) -> Iterator[None]:
+        try:
+            yield
+        except (Unreadable, RecursionError) as error:
+            key = definition, str(error) if isinstance(error, Unreadable) else "it nests too deeply"
+            self.skipped[key] = min(offset, self.skipped.get(key, offset))
+
+    def _sites(self) -> Iterator[Site]:
+        aliases = {alias: api for file in self.view.files for alias, api in file.launch_aliases.items()}
+        written: dict[Definition, Written | str] = {}
+        for offset, text in find_candidates(self.file, aliases):
+            definition = self.file.definition_at(offset)
+            if definition.macro and definition.name in LAUNCH_CALLS:  # Its uses are the launches.
+                continue
+            self.result.launches += 1
+            if definition not in written:
+                try:
+                    written[definition] = Written(definition)
+                except Unreadable as error:
+                    written[definition] = str(error)
+            with self._skipping(definition, offset):
+                if isinstance(code := written[definition], str):
+                    raise Unreadable(code)
+                if offset not in code.index_at:
+                    raise Unreadable("it is in a later arm of an #if whose arms are not whole statements")
+                if site := read_site(code, offset, aliases.get(text, text)):
+                    yield site
+                elif text == CHEVRONS:
+                    raise Unreadable("its `<<<` has no `>>>`")
+                else:  # A declaration.
+                    self.result.launches -= 1
+
+    def _judge_status(self, site: Site) -> None:
+        if loss := self._find_loss(site):
+            fix, refusal = _attempt(partial(self.fixer.add_check, site))
+            macro = self.fixer.check_macro if self.fixer.has_torch and "device code" not in refusal else ""
+            self.found.append(
+                (site, messages.unchecked_launch(site, loss, macro, refusal, self.scanner.locate), fix)
+            )
+
+    def _find_loss(self, site: Site) -> Loss | None:
+        """In any function that the launch is part of. One loss settles it, whatever else is unreadable."""
+        problem, was_seen = None, False
+        for context in self.program.contexts(site.definition):
+            try:
+                for graph, node in self.program.body(context).launches.get((self.file, site.token.start), ()):
+                    was_seen = True
+                    if loss := self.scanner.paths.find_loss(graph, node):
+                        return loss
+            except Unreadable as error:
+                problem = error
+        if problem or not was_seen:
+            raise problem or Unreadable("no use of it could be followed")
+        return None
+
+    def _judge_streams(self, sites: list[Site]) -> None:
+        judged = []
+        pinned: defaultdict[Definition, list[Site]] = defaultdict(list)  # Launches that stay on stream 0.
+        for site in sites:
+            with self._skipping(site.definition, site.token.start):
+                if not (stream := streams.default_stream(site, self.view)):
+                    continue
+                contexts = self.program.contexts(site.definition)
+                if all(streams.runs_on_device(context, self.view) for context in contexts):
+                    continue
+                fix, refusal = _attempt(partial(self.fixer.use_current_stream, site, stream))
+                judged.append((site, stream, contexts, fix, refusal))
+                for context in contexts if refusal or self._silencing(site, DEFAULT_STREAM.name) else ():
+                    pinned[context].append(site)
+        for site, stream, contexts, fix, refusal in judged:
+            if fix and (
+                other := next((pinned[context][0] for context in contexts if context in pinned), None)
+            ):
+                line = self.file.text.line_number(other.token.start)
+                fix, refusal = (
+                    None,
+                    f"the launch on line {line} stays on stream 0, and the two would begin to race",
+                )
+            self.found.append(
+                (site, messages.default_stream_launch(site, stream, refusal, self.scanner.locate), fix)
+            )
+
+    def _ignore_comments(self) -> Iterator[tuple[int, list[IgnoreComment]]]:
+        """By the line that they cover: their own, and the next if they stand alone."""
+        text, by_line = self.file.text, defaultdict(list)
+        starts = [start for start, _ in self.file.comments]
+        for match in re.finditer("(?i)gpucheck", text.content) if "gpucheck" in text.content.lower() else ():
+            position = bisect.bisect_right(starts, match.start())
+            start, end = self.file.comments[position - 1] if position else (0, 0)
+            line, (line_start, line_end) = text.line_number(match.start()), text.line_span(match.start())
+            words = text.content[max(start, line_start) : min(end, line_end)]
+            if match.start() < end and (
+                comment := ignore_comments.parse(words, self.scanner.name(self.file), line)
+            ):
+                around = self.file.directives.live[text.line_span(start)[0] : text.line_span(end - 1)[1]]
+                for covered in range(line, text.line_number(end - 1) + 1 + (not around.strip())):
+                    by_line[covered].append(comment)
+        yield from by_line.items()
+
+    def _silencing(self, site: Site, rule: str) -> IgnoreComment | None:
+        if not self.comments:
+            return None
+        first, last = (self.file.text.line_number(token.start) for token in site.statement())
+        covering = (comment for line in range(first, last + 1) for comment in self.comments.get(line, ()))
+        return next((comment for comment in covering if comment.covers(rule)), None)
+
+
+def _attempt(make_fix: Callable[[], Fix]) -> tuple[Fix | None, str]:
+    try:
+        return make_fix(), ""
+    except (Unsafe, Unreadable) as refusal:
+        return None, str(refusal)

@@ -1,0 +1,190 @@
+"""What a name means in a file, and whether it leads to a launch or a status."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from pytest_gpucheck.checks.launches import vocabulary
+from pytest_gpucheck.checks.launches.project import Project
+from pytest_gpucheck.checks.launches.source import Definition, SourceFile
+
+Goal = Literal["launch", "anything"]
+_ENDS_PATHS = vocabulary.NEVER_RETURNS | {"throw"}
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    qualifier: str = ""
+    on_object: bool = False
+    arguments: int | None = None  # None where the name is only mentioned.
+
+
+class Symbols:
+    """The definitions of the whole project, indexed as files come into some view."""
+
+    def __init__(self, project: Project, check_names: Collection[str]) -> None:
+        self.project = project
+        self.check_names = frozenset(check_names)
+        self.macros: defaultdict[str, list[Definition]] = defaultdict(list)
+        self.functions: defaultdict[str, list[Definition]] = defaultdict(list)
+        self._indexed: set[SourceFile] = set()
+        self._views: dict[SourceFile, View] = {}
+        self._linkable: dict[str, list[Definition]] = {}
+
+    def view(self, file: SourceFile) -> View:
+        if file not in self._views:
+            self._views[file] = View(self, file)
+            self._index(self.project.view(file))
+        return self._views[file]
+
+    def _index(self, files: Iterable[SourceFile]) -> None:
+        for file in files:
+            if file not in self._indexed:
+                self._indexed.add(file)
+                for macro in file.macros:
+                    self.macros[macro.name].append(macro)
+                for function in file.functions:
+                    self.functions[function.name].append(function)
+
+    def anywhere(self, name: str) -> list[Definition]:
+        """The macros and public functions of this name, in the files that launch or check."""
+        if name not in self._linkable:
+            files = {file for file in self.project.mentioning(name) if file.may_launch_or_check}
+            self._index(files)
+            found = [*self.macros.get(name, ()), *self.functions.get(name, ())]
+            public = [d for d in found if d.file in files and not (d.signature and d.signature.is_private)]
+            self._linkable[name] = sorted(public, key=_position)
+        return self._linkable[name]
+
+
+def _position(definition: Definition) -> tuple[str, int]:
+    """An order that does not depend on which file was scanned first."""
+    return str(definition.file.path), definition.spans[0][0]
+
+
+class View:
+    def __init__(self, symbols: Symbols, file: SourceFile) -> None:
+        self.symbols = symbols
+        self.file = file
+        self.files = symbols.project.view(file)
+        self._macros: dict[str, list[Definition]] = {}
+        self._functions: dict[str, list[Definition]] = {}
+        self._leads: dict[tuple[str, Goal], bool] = {}
+
+    def macros(self, name: str) -> Sequence[Definition]:
+        if name not in self.symbols.macros:
+            return ()
+        if name not in self._macros:
+            found = sorted((m for m in self.symbols.macros[name] if m.file in self.files), key=_position)
+            # `#ifndef NAME` makes a stand-in for a definition that is normally there.
+            real = [m for m in found if m.macro and (f"defined {name}", False) not in m.macro.conditions]
+            self._macros[name] = real if real or name in vocabulary.TORCH_CHECKS else found
+        return self._macros[name]
+
+    def macros_at(self, name: str, offset: int) -> Sequence[Definition]:
+        """The definitions that may be in force at a place in the file."""
+        found = self.macros(name)
+        own = [
+            m
+            for m in found
+            if m.file is self.file and m.macro and m.macro.start <= offset < m.macro.undefined_at
+        ]
+        others = [m for m in found if m.file is not self.file]
+        here = self.file.conditions_at(offset)
+        certain = [m for m in own if self.file.conditions_at(m.spans[0][0]) <= here]
+        if certain:
+            return own[own.index(certain[-1]) :]
+        possible = [
+            m for m in own if not any((c, not v) in here for c, v in self.file.conditions_at(m.spans[0][0]))
+        ]
+        return [
+            *possible,
+            *([m for m in others if m.macro and m.macro.undefined_at == float("inf")] or others),
+        ]
+
+    def functions(self, name: str) -> Sequence[Definition]:
+        if name not in self.symbols.functions:
+            return ()
+        if name not in self._functions:
+            found = (function for function in self.symbols.functions[name] if function.file in self.files)
+            self._functions[name] = sorted(found, key=_position)
+        return self._functions[name]
+
+    def defines(self, name: str) -> bool:
+        return bool(self.macros(name) or self.functions(name))
+
+    def callees(self, call: Call, caller: Definition, also: Definition | None = None) -> list[Definition]:
+        """The functions that a call may mean. `also` is a candidate that the indexes may not know."""
+        candidates = [*self.functions(call.name), *self.symbols.anywhere(call.name), *filter(None, [also])]
+        heads = {
+            function: head
+            for function in candidates
+            if (head := function.signature)
+            and (function.file in self.files or not head.is_private)
+            and (head.is_member or not call.on_object)
+            and head.takes(call.arguments or 0)
+            and (
+                call.qualifier not in ("std", "thrust", "cub", "at", "torch") or call.qualifier in head.scopes
+            )
+        }
+        own_scopes = caller.signature.scopes if caller.signature else ()
+        found = list(heads)
+        for preferred in (
+            lambda f: call.qualifier in heads[f].scopes,
+            lambda f: len(heads[f].parameters) == call.arguments,
+            lambda f: f is not caller,
+            lambda f: f.file in self.files,
+            lambda f: not (call.qualifier or call.on_object) and heads[f].scopes == own_scopes,
+        ):
+            found = list(filter(preferred, found)) or found
+        return found
+
+    def leads(self, name: str, goal: Goal) -> bool:
+        """Whether the name may, through any macros and functions, launch; or matter to a launch at all."""
+        if (name, goal) not in self._leads:
+            # Set first, in case that the search meets the name again.
+            self._leads[name, goal] = False
+            self._leads[name, goal] = self._search(name, goal)
+        return self._leads[name, goal]
+
+    def _is_goal(self, word: str, goal: Goal) -> bool:
+        return word in vocabulary.LAUNCHES or (
+            goal == "anything"
+            and (
+                word in vocabulary.STATUS_NAMES
+                or word in self.symbols.check_names
+                or (vocabulary.sounds_like_a_check(word) and not self.defines(word))
+            )
+        )
+
+    def _search(self, name: str, goal: Goal) -> bool:
+        queue, seen = [(self, name)], {(self, name)}
+        for view, word in queue:
+            if view._is_goal(word, goal) or view._leads.get((word, goal)):
+                return True
+            definitions = view.macros(word) or view.functions(word) or self.symbols.anywhere(word)
+            for definition in definitions:
+                words = definition.words
+                if not words.isdisjoint(vocabulary.LAUNCHES):
+                    return True
+                if (
+                    goal == "anything"
+                    and word == name
+                    and "if" not in words
+                    and not words.isdisjoint(_ENDS_PATHS)
+                ):
+                    return True
+                # A macro's body is read where it is used, a function's where it stands.
+                inner = view if definition.macro else self.symbols.view(definition.file)
+                for used in words:
+                    if (inner, used) not in seen and inner._leads.get((used, goal), True):
+                        seen.add((inner, used))
+                        queue.append((inner, used))
+        for view, word in queue:
+            if goal == "launch" or not view.defines(word):  # Whether a name ends paths was not asked.
+                view._leads[word, goal] = False
+        return False
