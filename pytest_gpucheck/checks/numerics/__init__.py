@@ -1,0 +1,1 @@
+"""Finds where NaN and infinity are born, and checks watchpoints on named tensors."""

@@ -1,0 +1,84 @@
+"""Loads the native screen, and turns what it hands over into plain data."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from pytest_gpucheck.checks.numerics.births.calls import Kinds, Operand
+from pytest_gpucheck.device.build import build
+
+_DTYPES = {
+    "Half": "float16",
+    "Float": "float32",
+    "Double": "float64",
+    "ComplexFloat": "complex64",
+    "ComplexDouble": "complex128",
+    "Byte": "uint8",
+    "Char": "int8",
+    "Short": "int16",
+    "Int": "int32",
+    "Long": "int64",
+}
+
+
+@functools.cache
+def module() -> Any:
+    library = build("screen", Path(__file__).parents[1] / "native")
+    spec = importlib.util.spec_from_file_location("gpucheck_screen", library)
+    assert spec is not None
+    return importlib.util.module_from_spec(spec)
+
+
+def operand(fields: tuple[Any, ...]) -> Operand:
+    name, position, scalar_type, shape, device, kinds, tag, *flags, handle = fields
+    readable, read, uninitialised, covers_storage = map(bool, flags)
+    dtype = _DTYPES.get(scalar_type, scalar_type.lower())
+    return Operand(
+        *(name, position, dtype, shape, device, Kinds(kinds), tag),
+        *(readable, read, uninitialised, covers_storage),
+        values=functools.partial(_values, handle, dtype, shape),
+        set_tag=functools.partial(module().set_tag, handle),
+    )
+
+
+def operands_in(value: object) -> list[Operand]:
+    """The tensors in a value, or in its nested lists and tuples, as they are now."""
+    if isinstance(value, list | tuple):
+        return [found for item in value for found in operands_in(item)]
+    if not isinstance(value, torch.Tensor):
+        return []
+    while torch._C._functorch.is_functorch_wrapped_tensor(value):
+        value = torch._C._functorch.get_unwrapped(value)
+    with torch._C.DisableTorchFunction():
+        return [operand(module().describe(value._cdata))]
+
+
+def _values(handle: object, dtype: str, shape: tuple[int, ...]) -> NDArray[Any] | None:
+    if (elements := module().elements(handle)) is None:
+        return None
+    data, strides = elements
+    if (flat := _decode(data, dtype)) is None:
+        return None
+    return np.lib.stride_tricks.as_strided(flat, shape, [stride * flat.itemsize for stride in strides])
+
+
+def _decode(data: bytes, dtype: str) -> NDArray[Any] | None:
+    """NumPy lacks the small formats; two of them are the upper half of a wider one."""
+    if dtype == "bfloat16":
+        return (np.frombuffer(data, np.uint16).astype(np.uint32) << 16).view(np.float32)
+    if dtype == "float8_e5m2":
+        return (np.frombuffer(data, np.uint8).astype(np.uint16) << 8).view(np.float16)
+    if dtype == "float8_e4m3fn":
+        bits = np.frombuffer(data, np.uint8).astype(np.uint16)
+        scaled = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).view(np.float16) * np.float16(256)
+        return np.where(bits & 0x7F == 0x7F, np.nan, scaled)
+    if dtype == "complexhalf":
+        return np.frombuffer(data, np.float16).astype(np.float32).view(np.complex64)
+    return np.frombuffer(data, dtype) if dtype in np.sctypeDict else None

@@ -1,0 +1,212 @@
+"""Connects the native screen to the ledger of the running test."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import re
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from types import CodeType, FrameType, ModuleType
+from typing import Any
+
+import torch
+
+from pytest_gpucheck.check import CannotStart, Run
+from pytest_gpucheck.checks.numerics.births import native, operators
+from pytest_gpucheck.checks.numerics.births.backward import Backward
+from pytest_gpucheck.checks.numerics.births.calls import Call, Operand
+from pytest_gpucheck.checks.numerics.births.compiled import CompiledRegions, Region
+from pytest_gpucheck.checks.numerics.births.ledger import Failure, Ledger
+from pytest_gpucheck.checks.numerics.births.places import MODULE_CALL, Places, caller
+from pytest_gpucheck.device.build import torch_folder
+from pytest_gpucheck.device.dynamo import never_compiled
+from pytest_gpucheck.device.unobserved import unobserved
+from pytest_gpucheck.findings import Location, Result, Unchecked
+from pytest_gpucheck.imports import ImportWatcher
+
+# Printing and the text of a failed comparison do their own arithmetic; GradScaler scales the loss on trial.
+_BYSTANDERS = (str(torch_folder() / "_tensor_str.py"), str(torch_folder() / "amp") + os.sep)
+_COMPARISON = str(torch_folder() / "testing" / "_comparison.py")
+_NON_FINITE_WORD = re.compile(r"\b(nans?|infs?|(non-?|not )finite)\b", re.IGNORECASE)
+_PYTHON_INSPECTIONS = frozenset(
+    ["isnan", "isinf", "isfinite", "isposinf", "isneginf", "nan_to_num", "nanmean"]
+)
+
+
+class Screen:
+    def __init__(self, run: Run) -> None:
+        self.ledger = Ledger()
+        self.faults: list[Exception] = []
+        self.saw_capture = False
+        self._simulated = run.device == "sim"
+        self._places = Places(run.sources)
+        self._backward = Backward(self._places, self._guard)
+        self._lock = threading.RLock()
+        self._gpu_reads = threading.local()
+        self.regions = CompiledRegions(self._guard, self._on_region)
+        callbacks = (self._on_call, self._on_gpu_read, self._on_fault)
+        native.module().install(
+            operators.native_traits(), self._simulated, MODULE_CALL, _test_call(run), *callbacks
+        )
+        self._test_itself()
+        self._patches = contextlib.ExitStack()
+        self._imports = ImportWatcher({"torch._dynamo.output_graph": self._patch_dynamo})
+        self._imports.start()
+
+    def close(self) -> None:
+        self._imports.stop()
+        self._patches.close()
+
+    def take_results(self, errors: Sequence[BaseException]) -> Iterator[Result]:
+        """`errors`: how the test has failed by itself."""
+        with self._lock:
+            yield from list(self.ledger.take_findings(self._failure(errors) if errors else None))
+        while self.ledger.unreadable:
+            name = self.ledger.unreadable.pop()
+            yield Unchecked(f"{name} returned NaN or Inf, and its sparse or nested input cannot be read")
+        if self.saw_capture:
+            self.saw_capture = False
+            yield Unchecked("the operators in a CUDA graph are not screened for NaN and Inf")
+
+    def take_faults(self) -> list[Exception]:
+        faults, self.faults = self.faults, []
+        return faults
+
+    def overflowed(self, tensor: torch.Tensor) -> bool:
+        births = self.ledger.carried(native.operands_in(tensor))
+        return any(birth.finding and birth.finding.rule == "overflow" and birth.counts for birth in births)
+
+    @contextlib.contextmanager
+    def watching(self, line_of_test: Callable[[], Location]) -> Iterator[None]:
+        self.ledger, self._places.line_of_test = Ledger(), line_of_test
+        with self._backward.watching(self.ledger):
+            native.module().watch(True)
+            self.regions.enabled = True
+            try:
+                yield
+            finally:
+                self.regions.enabled = False
+                native.module().watch(False)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        native.module().pause(1)
+        try:
+            yield
+        finally:
+            native.module().pause(-1)
+
+    def _test_itself(self) -> None:
+        """A torch that has changed under us must not pass every test in silence."""
+        with self.watching(lambda: Location("", 0)), unobserved(), torch.inference_mode():
+            torch.zeros(1, device="cpu").div(0)
+        if self.faults or [finding.rule for finding in self.ledger.take_findings(None)] != ["nan"]:
+            cause = f" ({self.faults[0]!r})" if self.faults else ""
+            raise CannotStart(
+                f"with torch {torch.__version__} it does not see 0 / 0{cause}. Upgrade gpucheck."
+            )
+
+    def _patch_dynamo(self, output_graph: ModuleType) -> None:
+        if undo := self._guard(self.regions.patch, output_graph):
+            self._patches.callback(undo)
+
+    def _failure(self, errors: Sequence[BaseException]) -> Failure:
+        lines = {
+            (self._places.sources.relative(frame.f_code.co_filename), line)
+            for error in errors
+            for frame, line in traceback.walk_tb(error.__traceback__)
+        }
+        texts = [text for error in errors for text in error.args if isinstance(text, str)]
+        return Failure(frozenset(lines), any(map(_NON_FINITE_WORD.search, texts)))
+
+    def _guard(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            with self._lock:
+                return function(*arguments)
+        except Exception as error:
+            self._note_fault(error)
+            return None
+
+    def _note_fault(self, error: Exception) -> None:
+        if not self.faults:
+            traceback.clear_frames(error.__traceback__)  # They hold tensors.
+            self.faults.append(error)
+
+    def _on_fault(self, message: bytes) -> None:
+        self._note_fault(RuntimeError(message.decode(errors="replace").partition("\n")[0]))
+
+    def _on_call(self, name: str, inputs: list[Any], outputs: list[Any], numbers: list[Any]) -> None:
+        self._guard(self._judge, name, inputs, outputs, numbers)
+
+    def _judge(self, name: str, inputs: list[Any], outputs: list[Any], numbers: list[Any]) -> None:
+        whole = Call(
+            name, tuple(map(native.operand, inputs)), tuple(map(native.operand, outputs)), tuple(numbers)
+        )
+        frame = caller()
+        filename = frame.f_code.co_filename if frame else ""
+        if self._is_dry_run(whole) or (filename == _COMPARISON and not operators.is_inspection(whole)):
+            return
+        if filename.startswith(_BYSTANDERS) and not self.ledger.carried(whole.read):
+            return
+        if filename == _BYSTANDERS[0]:
+            return
+        node = torch._C._current_autograd_node()
+        for call in whole.parts():
+            if node is not None:
+                self._backward.judge(call, node, self.ledger)
+            elif call.operation in operators.TO_PYTHON:
+                if frame and _inspects_numbers(frame):
+                    self.ledger.inspect(self.ledger.carried(call.read), self._places.of_running_code())
+            else:
+                self.ledger.forward(call, functools.partial(self._places.of_running_code, call))
+
+    def _on_region(self, region: Region, inputs: list[Operand], outputs: list[Operand]) -> None:
+        if torch._C._current_autograd_node() is None and not self._is_dry_run(Call("", (), tuple(outputs))):
+            region.judge(inputs, outputs, self.ledger, self._places.of_running_code)
+
+    def _is_dry_run(self, call: Call) -> bool:
+        """The compiler folds constants and tunes kernels on junk, and a capture computes nothing."""
+        on_device = any(operand.device != "cpu" for operand in call.outputs)
+        return torch.compiler.is_compiling() or (self._simulated and on_device and self._is_capturing())
+
+    def _is_capturing(self) -> bool:
+        capturing = bool(torch.cuda.is_current_stream_capturing())
+        self.saw_capture |= capturing
+        return capturing
+
+    def _on_gpu_read(self, begins: bool) -> bool:
+        """Brackets each read of a real GPU, and says whether it may happen."""
+        open_reads = vars(self._gpu_reads).setdefault("open", [])
+        try:
+            if not begins:
+                open_reads.pop().close()
+                return True
+            open_reads.append(undo := contextlib.ExitStack())
+            undo.enter_context(unobserved())
+            if mode := torch._C._cuda_get_sync_debug_mode():
+                torch._C._cuda_set_sync_debug_mode(0)
+                undo.callback(torch._C._cuda_set_sync_debug_mode, mode)
+            return not self._is_capturing()
+        except Exception as error:
+            self._note_fault(error)
+            return False
+
+
+def _test_call(run: Run) -> CodeType | None:
+    if not run.config:
+        return None
+    from _pytest.python import pytest_pyfunc_call
+
+    return pytest_pyfunc_call.__code__
+
+
+def _inspects_numbers(frame: FrameType) -> bool:
+    """We cannot follow a value into Python or NumPy, but we can see that the function asks about NaN."""
+    return not _PYTHON_INSPECTIONS.isdisjoint(frame.f_code.co_names)
+
+
+for _entry in (Screen._guard, Screen._on_call, Screen._on_fault, Screen._on_gpu_read):
+    never_compiled(_entry, callees=True)

@@ -1,0 +1,1 @@
+"""Conditions on named tensors, checked while a test runs or on a dump."""
