@@ -3,7 +3,8 @@
 from typing import TYPE_CHECKING, Any
 
 from pytest_gpucheck.check import CannotStart, Check, Run, Test
-from pytest_gpucheck.findings import Evidence, Finding, Location, Rule, Unchecked
+from pytest_gpucheck.findings import Count, Deferred, Evidence, Finding, Location, Rule, Unchecked
+from pytest_gpucheck.standalone import ChecksFailed, Report, checking
 
 if TYPE_CHECKING:
     from pytest_gpucheck.checks.numerics.watch.dump import Dump
@@ -11,14 +12,19 @@ if TYPE_CHECKING:
 __all__ = [
     "CannotStart",
     "Check",
+    "ChecksFailed",
+    "Count",
+    "Deferred",
     "Dump",
     "Evidence",
     "Finding",
     "Location",
+    "Report",
     "Rule",
     "Run",
     "Test",
     "Unchecked",
+    "checking",
 ]
 
 

@@ -36,6 +36,7 @@ class Controller:
         self._collected: Sequence[str] = ()
         self._ended = False
         self._all_ran = False
+        self._interrupted: set[str] = set()  # Tests that have errors, but no failure to show them in.
         self._results: Results | None = None
         self._notes: list[str] = []
         self._problems: list[str] = []
@@ -92,6 +93,9 @@ class Controller:
         config, tally, looped = session.config, self._tally, self._ended
         if not looped and not config.option.collectonly:
             tally.end()
+        broke = exitstatus == pytest.ExitCode.INTERNAL_ERROR or not (looped or config.option.collectonly)
+        if broke and self.run[ENABLED]:  # Or a merge would take this run's report for a clean one.
+            tally.add([Unchecked("pytest stopped before it had run all tests", "all")])
         results = Results.of("", tally.ran, tally.results())
         if not (self.run[ENABLED] or results.ran or results.unchecked or results.findings):
             return
@@ -120,7 +124,8 @@ class Controller:
         if len(failed) >= _FAILURES_THAT_CALL_FOR_A_BASELINE and not self.policy.baseline_path.exists():
             notes.append(f"To accept these findings and fail only on new ones, run once with {UPDATE_OPTION}")
         terminalreporter.section("gpucheck")
-        for text, colour in terminal.summary(results, notes, self._problems, terminalreporter.verbosity > 0):
+        verbose = terminalreporter.verbosity > 0
+        for text, colour in terminal.summary(results, notes, self._problems, verbose, self._interrupted):
             terminalreporter.line(text, **({colour: True} if colour else {}))
         if self.run[outputs.ANNOTATIONS]:
             for command in github.commands(results, self.run.root):
@@ -135,7 +140,9 @@ class Controller:
         )  # Each worker collects it all.
         self._all_ran = not tally.waiting and not any(isinstance(r, Unchecked) for r in of_collection)
         tally.add(of_collection)
-        tally.end(self.runner.interrupted())
+        cut_off = self.runner.interrupted()
+        self._interrupted = {finding.nodeid for finding in failing(cut_off)}
+        tally.end(cut_off)
         deferred = [work for nodeid in sorted(tally.deferred) for work in tally.deferred[nodeid]]
         try:
             late = self.engine.finish(deferred, interrupted)

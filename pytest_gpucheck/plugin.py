@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 from collections.abc import Iterator
 
 import pytest
 
 from pytest_gpucheck import builtin, hookspecs, policy, session
 
-pytest_plugins = builtin.plugin_names()
-
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
     pluginmanager.add_hookspecs(hookspecs)
+    # Not by `pytest_plugins`, which warns of a module that was imported before, as these are for their settings.
+    for name in builtin.plugin_names():
+        if not pluginmanager.has_plugin(name):
+            pluginmanager.register(importlib.import_module(name), name)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

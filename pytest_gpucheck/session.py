@@ -58,14 +58,20 @@ def open_engine(config: pytest.Config, options: argparse.Namespace) -> Engine:
         engine = config.stash[ENGINE] = Engine(Run(config.rootpath, values, config))
         config.add_cleanup(engine.stop)
 
+        def open_device() -> None:
+            if engine.run[settings.ENABLED] and engine.run.device == "none" and not _only_directs(options):
+                needed = any(check.needs_device for check in engine.selected)
+                engine.run.device = selection.open_device(engine.run, needed)
+                if engine.run.device == "sim":
+                    config.pluginmanager.register(RealGpuTests(engine), "gpucheck-real-gpu")
+
         def add(check_classes: list[type[Check]]) -> None:
             with usage_errors():
                 engine.add(check_classes)
+                open_device()  # A conftest's check may be the first to need one.
 
         config.hook.pytest_gpucheck_checks.call_historic(add)
-        if engine.run[settings.ENABLED] and not _only_directs(options):
-            needed = any(check.needs_device for check in engine.selected)
-            engine.run.device = selection.open_device(engine.run, needed)
+        open_device()
     return engine
 
 
@@ -90,8 +96,6 @@ def attach(config: pytest.Config) -> None:
     register(runner, "gpucheck-runner")
     register(surveyor, "gpucheck-surveyor")
     register(_LateChecks(policy), "gpucheck-late-checks")
-    if engine.run.device == "sim":
-        register(RealGpuTests(engine), "gpucheck-real-gpu")
     if not is_worker:
         device = "the devices of the remote workers" if directs else ""
         register(Controller(policy, runner, surveyor, device), "gpucheck-controller")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_gpucheck.findings import Count, Finding, Result, Rule, Unchecked, from_fields
+from pytest_gpucheck.reporting import terminal, text
 from pytest_gpucheck.reporting.files import BadFile, read_versioned, write_atomically
 from pytest_gpucheck.reporting.suppressions import Suppression
 from pytest_gpucheck.results import Results, merged
@@ -55,6 +56,9 @@ def read(path: Path) -> Results:
         results.rules = {rule["name"]: from_fields(Rule, rule) for rule in data.get("rules", ())}
         results.unused = list(map(Suppression.from_json, data.get("unused_suppressions", ())))
         results.fixed = dict(data.get("fixed", {}))
+        # What would trip a report over a value of the wrong type trips these now, while the file is known.
+        list(terminal.summary(merge([results]), verbose=True))
+        list(map(text.render, results.findings))
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise BadFile(f"{path} is not a gpucheck report, or is corrupt: {cause}.") from None

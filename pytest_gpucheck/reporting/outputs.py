@@ -30,6 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         )
 
 
+def values_of(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Of a command's options for the report files."""
+    return {s.key: s.parse(getattr(arguments, s.key) or "", Path.cwd()) for s in (JSON, SARIF, HTML)}
+
+
 def _files(values: Mapping[str, Any]) -> Iterator[tuple[Setting[str], Path]]:
     return (
         (setting, Path(values[setting.key])) for setting in (JSON, SARIF, HTML) if values.get(setting.key)

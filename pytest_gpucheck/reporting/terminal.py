@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from typing import Literal, TextIO
+from typing import Literal
 
 from pytest_gpucheck.findings import Finding
 from pytest_gpucheck.reporting.suppressions import Suppression
@@ -41,14 +41,14 @@ def summary(
     notes: Sequence[str] = (),
     problems: Sequence[str] = (),
     verbose: bool = False,
+    in_full: Collection[str] = (),
     unit: str = "test",
-    errors_in_full: bool = False,
 ) -> Iterator[Line]:
-    """Under pytest an error's full text is in its test's failure; a warning has no other place."""
+    """An error's full text is in its test's failure, unless the test is listed in `in_full`."""
     limit = None if verbose else _LONGEST_LIST
     groups = [[finding] for finding in results.findings] if verbose else by_cause(results.findings)
     for group in groups[:limit]:
-        yield from _finding(group, results.xfailed, errors_in_full)
+        yield from _finding(group, results.xfailed, in_full)
     yield from _left_out(len(groups), limit, "")
     reasons = results.tests_by_reason()
     for reason, tests in list(reasons.items())[:limit]:
@@ -66,15 +66,11 @@ def summary(
     yield from ((one_line(f"gpucheck: {problem}"), "red") for problem in problems)
 
 
-def print_lines(lines: Iterator[Line], file: TextIO) -> None:
-    print(*(text for text, _ in lines), sep="\n", file=file, flush=True)
-
-
-def _finding(group: Sequence[Finding], xfailed: Collection[str], in_full: bool) -> Iterator[Line]:
+def _finding(group: Sequence[Finding], xfailed: Collection[str], in_full: Collection[str]) -> Iterator[Line]:
     first = next((finding for finding in group if finding.nodeid not in xfailed), group[0])
     test = first.nodeid + " (xfailed)" * (first.nodeid in xfailed)
     test += f" and {counted(len(group) - 1, 'more test')}" if len(group) > 1 else ""
-    if in_full or not first.fails:
+    if first.nodeid in in_full or not first.fails:
         yield one_line(f"{first.severity} in {test}"), "red" if first.fails else "yellow"
         yield render(first) + "\n", ""
     else:

@@ -66,7 +66,7 @@ def run_pytest(folder, *arguments, device=None, env=None, timeout=900):
 
 def _read_outcomes(junit):
     outcomes = {}
-    for case in ElementTree.parse(junit).iter("testcase"):
+    for case in ElementTree.parse(junit).iterfind(".//testcase[@name]"):  # Ctrl-C leaves one with none.
         tags = {child.tag for child in case}
         outcome = "failed" if tags & {"failure", "error"} else "skipped" if "skipped" in tags else "passed"
         module = next((part for part in case.get("classname").split(".") if part.startswith("test_")), "")
