@@ -71,20 +71,20 @@ def read_settings(folder: Path, given: Mapping[str, Any]) -> tuple[Path, dict[st
         key = "gpucheck_" + normal_key(name).removeprefix("gpucheck_")
         if key not in known:
             short = [key.removeprefix("gpucheck_") for key in known if key != ENABLED.key]
-            raise BadSetting(unknown_name("setting", name, short))
+            raise BadSetting(unknown_name("setting", key.removeprefix("gpucheck_"), short))
         values[key] = known[key].parse(value, folder, name)
         if key == CHECKS.key:
-            _refuse_unknown_checks(name, values[key])
             checks = checks + values[key] if all(entry[0] in "+-" for entry in values[key]) else values[key]
+        _refuse_unknown_names(Run(root, {key: values[key]}))
     return root, {**values, CHECKS.key: checks, ENABLED.key: True}
 
 
-def _refuse_unknown_checks(setting: str, listed: list[str]) -> None:
-    """Not for the ini file's list, which may name the checks of a conftest."""
-    known = [*(check.name for check in builtin.check_classes()), "all", "default"]
-    for entry in listed:
-        if (name := entry.lstrip("+-")) not in known:
-            raise BadSetting(f"{setting}: {unknown_name('check', name, known)}")
+def _refuse_unknown_names(run: Run) -> None:
+    """Not for the ini file's settings, which may name the checks and rules of a conftest."""
+    engine = Engine(run)
+    engine.add(builtin.check_classes())
+    engine.refuse_unknown_checks()
+    Policy(engine).refuse_unknown_rules()
 
 
 @dataclass
