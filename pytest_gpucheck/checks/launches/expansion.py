@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from pytest_gpucheck.checks.launches import limits
-from pytest_gpucheck.checks.launches.lexer import ELSE, ENDIF, IF, MARKERS, Token, Tokens, is_name
+from pytest_gpucheck.checks.launches.lexer import CHEVRONS, ELSE, ENDIF, IF, MARKERS, Token, Tokens, is_name
 from pytest_gpucheck.checks.launches.limits import Unreadable
 from pytest_gpucheck.checks.launches.source import Definition
 from pytest_gpucheck.checks.launches.symbols import View
@@ -152,18 +152,20 @@ class _Expander:
         if name in self.wanted or view.leads(name, "launch"):
             return True
         texts = [token.text for token in arguments]
-        if "{" in texts or ";" in texts:
-            wraps = any(is_name(text) and view.leads(text, "anything") for text in texts)
-        else:
-            called = (text for text, following in pairwise(texts) if following in "(<")
-            wraps = any(
-                text not in RETURNS_STATUS and view.leads(text, "launch") for text in called if is_name(text)
-            )
-        if wraps or "<<<" in texts:  # Such an argument runs in place.
+        if CHEVRONS in texts:  # Such an argument runs in place.
             return False
-        return view.leads(name, "anything") or any(
-            text in self.statuses or text in self.wanted or view.leads(text, "anything")
-            for text in filter(is_name, texts)
+        names = {(text, following in ("(", "<")) for text, following in pairwise(texts) if is_name(text)}
+        if "{" in texts or ";" in texts:
+            wraps = any(view.leads(text, "anything", is_called) for text, is_called in names)
+        else:
+            wraps = any(
+                is_called and text not in RETURNS_STATUS and view.leads(text, "launch")
+                for text, is_called in names
+            )
+        return not wraps and (
+            view.leads(name, "anything")
+            or any(text in self.statuses or text in self.wanted for text, _ in names)
+            or any(view.leads(text, "anything", is_called) for text, is_called in names)
         )
 
     def _substitute(

@@ -46,7 +46,9 @@ class _ExpressionReader(StatementReader):
         self.macro_uses = expansion.uses
         self.body_start = 0
         self.lambdas: dict[str, Graph] = {}
-        self.object_types: dict[str, str] = {}
+        head = graph.definition.signature
+        # A variable that is called is an object of its type, not a function of its name.
+        self.object_types = {parameter[-1]: "auto" for parameter in (head.parameters if head else ())}
         self.stored: list[tuple[Node, str]] = []  # Statuses in local variables.
         self.declared: dict[str, int] = {}  # Where each variable that may hold one was last declared.
         self.read_in_lambdas: set[str] = set()
@@ -169,7 +171,7 @@ class _ExpressionReader(StatementReader):
         opening = self.code.after_template_arguments(index + 1) if following == "<" else index + 1
         if texts[opening] == "(" or (name in self.lambdas and following != "="):
             return self._call(index, opening, statement)
-        if following in (";", "{") and (before == ">" or names_something(before)):
+        if following in (";", "{", "=") and (before == ">" or names_something(before)):
             self.object_types[name] = texts[self.code.before_template_arguments(index - 1)]
         elif (index == statement and index + 1 == end) or name in self.view.symbols.check_names:
             self._call(index, index + 1, statement)  # A macro with no arguments.
@@ -181,7 +183,12 @@ class _ExpressionReader(StatementReader):
 
     def _variable(self, index: int, end: int, statement: int) -> None:
         texts, name = self.texts, self.texts[index]
-        if is_declaration := names_something(texts[index - 1]):
+        in_list = (
+            texts[index - 1] == ","
+            and texts[statement].endswith(("Error_t", "result"))
+            and texts[index + 1] in "=,;"
+        )
+        if is_declaration := in_list or names_something(texts[index - 1]):
             self.declared[name] = -1 if "static" in texts[max(0, index - 3) : index] else index
         if is_declaration or (texts[index + 1] == "=" and name not in texts[index + 1 : end]):
             self.go(self.node(Kind.WRITE, index))
@@ -216,7 +223,7 @@ class _ExpressionReader(StatementReader):
             node = self._event(Kind.CALL, index)
             joint = texts[index - 1]
             node.call = Call(
-                self.object_types.get(name, name),
+                name if joint in (".", "->", "::") else self.object_types.get(name, name),
                 texts[self.code.before_template_arguments(index - 2)] if joint == "::" else "",
                 joint in (".", "->"),
                 len(self.code.arguments(opening + 1, past - 1)) if has_arguments else 0,
@@ -239,17 +246,30 @@ class _ExpressionReader(StatementReader):
             return first_argument[0] in ("false", "0") and first_argument[1] in (",", ")", "&&")
         if name == "LOG":
             return first_argument[0] == "FATAL"
-        return name in vocabulary.NEVER_RETURNS and self.texts[index - 1] not in (".", "->")
+        is_final = name in vocabulary.NEVER_RETURNS or self.view.never_returns(name)
+        return is_final and self.texts[index - 1] not in (".", "->")
 
     def _arguments(self, callee: str, opening: int, statement: int) -> None:
         close = self.code.partner[opening]
         if "DISPATCH_CASE" in callee or "PRIVATE_CASE" in callee:
-            join = self.node()
-            self.at.next.append(join)
-            with self.arm(self.at, join):
+            with self.optional():
                 self._inside(opening)
+        elif len(lambdas := self._lambda_arguments(opening)) > 1:  # The callee may run only one of them.
+            for argument in self.code.arguments(opening + 1, close):
+                with self.optional() if argument.start in lambdas else contextlib.nullcontext():
+                    self.expression(argument.start, argument.stop)
         elif opening + 1 < close:
             self._inside(opening, statement)
+
+    def _lambda_arguments(self, opening: int) -> list[int]:
+        found, index = [], opening + 1
+        while self.texts[index] not in CLOSERS:
+            if self.texts[index] == ";":
+                return []
+            if self.texts[index] == "[" and self.texts[index - 1] in ("(", ","):
+                found.append(index)
+            index = self.code.after(index)
+        return found
 
     def _lambda_body(self, index: int, start: int, end: int) -> int | None:
         before = self.texts[index - 1]

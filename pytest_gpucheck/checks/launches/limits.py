@@ -14,3 +14,4 @@ class Unreadable(Exception):
 
 
 TOO_DEEP = f"it nests deeper than the limit of {MAX_NESTING} levels"
+TOO_MANY_CALLS = f"its calls nest deeper than the limit of {MAX_CALL_DEPTH} levels"

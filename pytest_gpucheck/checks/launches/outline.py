@@ -25,7 +25,7 @@ class Signature:
     parameters: tuple[tuple[str, ...], ...]
     specifiers: frozenset[str]  # The tokens outside the parameters.
     is_member: bool = False  # It may be called on an object.
-    is_private: bool = False  # No other file can link to it.
+    is_private: bool = False  # Only files that have it in view can call it.
 
     def takes(self, count: int) -> bool:
         """Fewer may do, since default arguments stand in a declaration elsewhere."""
@@ -85,7 +85,14 @@ def read_head(head: Sequence[str], scope: _Scope = _Scope()) -> Signature | _Sco
     if "operator" in texts and "(" in texts[(at := texts.index("operator")) :]:
         is_call = texts[at + 1 : at + 3] == ["(", "("]
         owner = texts[at - 2] if texts[at - 1] == "::" else "".join(scope.names[-1:])
-        return Signature(owner if is_call and owner else "operator", scope.names, (), frozenset(texts), True)
+        return Signature(
+            owner if is_call and owner else "operator",
+            scope.names,
+            (),
+            frozenset(texts),
+            True,
+            scope.is_class,
+        )
     if "=" in texts:
         at = texts.index("=")
         if texts[at + 1 : at + 2] != ["["]:
@@ -121,7 +128,7 @@ def read_head(head: Sequence[str], scope: _Scope = _Scope()) -> Signature | _Sco
         _parameters(parts[call][1]),
         frozenset(texts),
         is_member=scope.is_class or bool(qualifiers),
-        is_private=scope.is_anonymous or ("static" in texts and not scope.is_class),
+        is_private=scope.is_anonymous or scope.is_class or "static" in texts,
     )
 
 

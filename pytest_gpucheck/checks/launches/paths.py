@@ -9,7 +9,12 @@ from typing import Literal, NamedTuple
 from pytest_gpucheck.checks.launches.directives import Fact
 from pytest_gpucheck.checks.launches.graph import Graph, Kind, Node
 from pytest_gpucheck.checks.launches.lexer import Token
-from pytest_gpucheck.checks.launches.limits import MAX_SEARCH_STEPS, Unreadable
+from pytest_gpucheck.checks.launches.limits import (
+    MAX_CALL_DEPTH,
+    MAX_SEARCH_STEPS,
+    TOO_MANY_CALLS,
+    Unreadable,
+)
 from pytest_gpucheck.checks.launches.program import Program, is_same_site
 from pytest_gpucheck.checks.launches.vocabulary import BINDING_BLOCKS, DRIVER_LAUNCHES
 
@@ -73,24 +78,40 @@ class PathFinder:
             trail = (Step("in this use of the macro", launch.macro_use, follows=False),)
         if launch.token.text in DRIVER_LAUNCHES:
             return Loss("dropped", trail)
-        queue, seen = deque([(graph, launch, False, trail)]), set()
-        while queue:
-            graph, origin, left_branch, trail = queue.popleft()
-            outcome = self._search(graph, origin, left_branch, launch)
-            if outcome.loss:
-                return Loss(outcome.loss.cause, trail + outcome.loss.trail, outcome.loss.node)
-            for left_branch, way_out in outcome.exits.items():
-                if (graph, left_branch) in seen:
-                    continue
-                seen.add((graph, left_branch))
-                if not (callers := self.program.callers(graph)):
-                    return Loss("left", self._leave(graph, trail, way_out))
-                for caller, call in callers:
-                    bound = caller.name.startswith(BINDING_BLOCKS)
-                    note = f"`{graph.name}` returns to " + (
-                        "Python, through this binding" if bound else "this call"
-                    )
-                    queue.append((caller, call, left_branch, trail + way_out + _steps(note, call)))
+        return self._follow(graph, launch, False, trail, launch, set())
+
+    def _follow(
+        self,
+        graph: Graph,
+        origin: Node,
+        left_branch: bool,
+        trail: Trail,
+        launch: Node,
+        seen: set[tuple[Graph, bool]],
+        depth: int = 0,
+    ) -> Loss | None:
+        """From the launch, or from a call that leads to it, and on into the callers."""
+        if depth > MAX_CALL_DEPTH:
+            raise Unreadable(TOO_MANY_CALLS)
+        outcome = self._search(graph, origin, left_branch, launch)
+        if outcome.loss:
+            return Loss(outcome.loss.cause, trail + outcome.loss.trail, outcome.loss.node)
+        for left, way_out in outcome.exits.items():
+            if (graph, left) in seen:
+                continue
+            seen.add((graph, left))
+            is_called = False
+            for caller, call in self.program.callers(graph):
+                is_called, is_bound = True, caller.name.startswith(BINDING_BLOCKS)
+                note = f"`{graph.name}` returns to " + (
+                    "Python, through this binding" if is_bound else "this call"
+                )
+                if loss := self._follow(
+                    caller, call, left, trail + way_out + _steps(note, call), launch, seen, depth + 1
+                ):
+                    return loss
+            if not is_called:
+                return Loss("left", self._leave(graph, trail, way_out))
         return None
 
     def _leave(self, graph: Graph, trail: Trail, way_out: Trail) -> Trail:

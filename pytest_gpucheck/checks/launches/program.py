@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pytest_gpucheck.checks.launches import vocabulary
 from pytest_gpucheck.checks.launches.expressions import read_body
 from pytest_gpucheck.checks.launches.graph import Body, Graph, Kind, Node
-from pytest_gpucheck.checks.launches.limits import MAX_CALL_DEPTH, Unreadable
+from pytest_gpucheck.checks.launches.limits import MAX_CALL_DEPTH, TOO_MANY_CALLS, Unreadable
 from pytest_gpucheck.checks.launches.source import Definition
 from pytest_gpucheck.checks.launches.symbols import Call, Symbols
 
@@ -49,7 +49,7 @@ class Program:
         self._bodies: dict[tuple[Definition, frozenset[str]], Body | str] = {}
         self._effects: dict[Node | Graph, Effect] = {}
         self._open: list[Graph] = []
-        self._callers: dict[Definition, list[tuple[Graph, Node]]] = {}
+        self._known_calls: dict[tuple[Definition, Definition], list[tuple[Graph, Node]]] = {}
         self._contexts: dict[Definition, dict[Definition, frozenset[str]]] = {}
         self._holds_check: dict[Definition, bool] = {}
 
@@ -96,38 +96,37 @@ class Program:
                 raise Unreadable(f"it is used in {file.path.name}, and {file.problem}")
         return users
 
-    def callers(self, graph: Graph) -> list[tuple[Graph, Node]]:
-        if graph.lambda_uses is not None:
-            return graph.lambda_uses
+    def callers(self, graph: Graph) -> Iterator[tuple[Graph, Node]]:
+        """Found only as they are asked for, since the first often settles the matter."""
         function = graph.definition
-        if function not in self._callers:
-            is_callable = function.signature and not function.name.startswith(vocabulary.BINDING_BLOCKS)
-            self._callers[function] = list(dict.fromkeys(self._find_callers(function))) if is_callable else []
-        return self._callers[function]
-
-    def _find_callers(self, function: Definition) -> Iterator[tuple[Graph, Node]]:
-        assert function.signature
-        name = function.name
-        for file in dict.fromkeys([function.file, *self.project.mentioning(name)]):
-            if function.signature.is_private and function.file not in self.project.view(file):
-                continue
-            for user in file.users.get(name, ()):
-                if user is function or (user is file.file_scope and not self._has_statements(user)):
+        if graph.lambda_uses is not None:
+            yield from graph.lambda_uses
+        elif function.signature and not function.name.startswith(vocabulary.BINDING_BLOCKS):
+            for file in dict.fromkeys([function.file, *self.project.mentioning(function.name)]):
+                if function.signature.is_private and function.file not in self.project.view(file):
                     continue
-                for context, macros in self.contexts(user).items():
-                    try:
-                        uses = self._uses(context, name, macros)
-                    except Unreadable as error:
-                        raise Unreadable(
-                            f"its caller in {context.file.path.name} cannot be read: {error}"
-                        ) from None
-                    view = self.symbols.view(context.file)
-                    for graph, node in uses:
-                        assert node.call
-                        if function in view.callees(node.call, graph.definition, also=function):
-                            yield graph, node
-            if file.problem:
-                raise Unreadable(f"it is used in {file.path.name}, and {file.problem}")
+                for user in file.users.get(function.name, ()):
+                    if user is not function and (user is not file.file_scope or self._has_statements(user)):
+                        for context, macros in self.contexts(user).items():
+                            yield from self._calls(function, context, macros)
+                if file.problem:
+                    raise Unreadable(f"it is used in {file.path.name}, and {file.problem}")
+
+    def _calls(
+        self, function: Definition, context: Definition, macros: frozenset[str]
+    ) -> list[tuple[Graph, Node]]:
+        if (key := (function, context)) not in self._known_calls:
+            try:
+                uses = self._uses(context, function.name, macros)
+            except Unreadable as error:
+                raise Unreadable(f"its caller in {context.file.path.name} cannot be read: {error}") from None
+            view = self.symbols.view(context.file)
+            self._known_calls[key] = [
+                (graph, node)
+                for graph, node in uses
+                if node.call and function in view.callees(node.call, graph.definition, also=function)
+            ]
+        return self._known_calls[key]
 
     def _has_statements(self, file_scope: Definition) -> bool:
         """Most files have only declarations outside their functions, and those need no parsing."""
@@ -188,12 +187,10 @@ class Program:
                 total.passes |= effect.passes
                 total.absorb(effect, in_branch=False)
             return total
-        # A header may rely on the macros of whoever includes it.
-        macros = [found for found in self.symbols.anywhere(call.name) if found.macro]
-        is_header = graph.definition.file.path.suffix != ".cu"
+        macros = [found for found in view.linked(call.name) if found.macro]
         return (
             _CHECKS
-            if is_header and node.has_plain_arguments and macros and all(map(self.holds_check, macros))
+            if node.has_plain_arguments and macros and all(map(self.holds_check, macros))
             else _NOTHING
         )
 
@@ -230,7 +227,7 @@ class Program:
     @contextlib.contextmanager
     def _entering(self, graph: Graph) -> Iterator[None]:
         if len(self._open) >= MAX_CALL_DEPTH:
-            raise Unreadable(f"its calls nest deeper than the limit of {MAX_CALL_DEPTH} levels")
+            raise Unreadable(TOO_MANY_CALLS)
         self._open.append(graph)
         try:
             yield

@@ -19,18 +19,19 @@ from pytest_gpucheck.checks.launches.vocabulary import TORCH_FOLDERS
 class Project:
     def __init__(self, paths: Iterable[Path]) -> None:
         self.paths = list(dict.fromkeys(paths))
-        self._files: dict[Path, SourceFile] = {}
+        self._files: dict[str, SourceFile] = {}
         self._included: dict[SourceFile, list[tuple[Include, SourceFile | None]]] = {}
         self._views: dict[SourceFile, dict[SourceFile, None]] = {}
         self._bindings: dict[Path, bool] = {}
-        self._by_name: defaultdict[str, list[Path]] = defaultdict(list)
+        self._by_name: defaultdict[str, list[str]] = defaultdict(list)
         for path in self.paths:
-            self._by_name[path.name].append(path)
+            self._by_name[path.name].append(path.as_posix())
+        self._by_suffix: dict[str, list[str]] = {}
 
-    def file(self, path: Path) -> SourceFile:
-        if path not in self._files:
-            self._files[path] = SourceFile(path)
-        return self._files[path]
+    def file(self, path: Path | str) -> SourceFile:
+        if (key := path if isinstance(path, str) else path.as_posix()) not in self._files:
+            self._files[key] = SourceFile(Path(path))
+        return self._files[key]
 
     def mentioning(self, word: str) -> Sequence[SourceFile]:
         return self._word_index.get(word, ())
@@ -50,17 +51,24 @@ class Project:
         return self._included[file]
 
     def _resolve(self, name: str, including: SourceFile) -> SourceFile | None:
-        beside = os.path.normpath(os.path.join(os.path.dirname(including.path), name))  # noqa: PTH118, PTH120
+        own = including.path.as_posix()
+        beside = posixpath.normpath(posixpath.join(posixpath.dirname(own), name))
         if os.path.isfile(beside):  # noqa: PTH113
-            return self.file(Path(beside))
-        suffix = "/" + posixpath.normpath(name).replace("../", "")
+            return self.file(beside)
+        if name not in self._by_suffix:
+            suffix = "/" + posixpath.normpath(name).replace("../", "")
+            namesakes = self._by_name.get(posixpath.basename(name), ())
+            self._by_suffix[name] = [path for path in namesakes if path.endswith(suffix)]
+        found = [path for path in self._by_suffix[name] if path != own]
         # Of several files with this ending, a build would mean the one in the same part of the tree.
-        by_nearness = defaultdict(list)
-        for path in self._by_name.get(posixpath.basename(name), ()):
-            if path.as_posix().endswith(suffix) and path != including.path:
-                by_nearness[len(set(path.parents) & set(including.path.parents))].append(path)
-        nearest = by_nearness[max(by_nearness, default=0)]
-        return self.file(nearest[0]) if len(nearest) == 1 else None
+        folder = own
+        while len(found) > 1:
+            folder = posixpath.dirname(folder)
+            if near := [path for path in found if path.startswith(folder.rstrip("/") + "/")]:
+                return self.file(near[0]) if len(near) == 1 else None
+            if folder == posixpath.dirname(folder):
+                return None
+        return self.file(found[0]) if found else None
 
     def view(self, file: SourceFile) -> dict[SourceFile, None]:
         """The file and all that it includes, as an ordered set."""

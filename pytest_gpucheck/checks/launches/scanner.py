@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import gc
 import re
 import sys
 from collections import defaultdict
@@ -72,7 +73,7 @@ class Scanner:
         self._names: dict[SourceFile, str] = {}
 
     def scan(self, path: Path) -> FileScan:
-        with _deep_stack():
+        with _room_to_work():
             return _FileScanner(self, self.project.file(path)).scan()
 
     def name(self, file: SourceFile) -> str:
@@ -93,13 +94,17 @@ class Scanner:
 
 
 @contextlib.contextmanager
-def _deep_stack() -> Iterator[None]:
-    usual = sys.getrecursionlimit()
+def _room_to_work() -> Iterator[None]:
+    """The scan makes many small objects that live on, which the collector would visit again and again."""
+    usual, collects = sys.getrecursionlimit(), gc.isenabled()
     sys.setrecursionlimit(usual + _STACK_FRAMES)
+    gc.disable()
     try:
         yield
     finally:
         sys.setrecursionlimit(usual)
+        if collects:
+            gc.enable()
 
 
 class _FileScanner:

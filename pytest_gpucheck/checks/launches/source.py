@@ -18,6 +18,7 @@ from pytest_gpucheck.checks.launches.outline import Signature, find_functions
 from pytest_gpucheck.checks.launches.vocabulary import LAUNCH_CALLS
 
 _MAY_LAUNCH = re.compile(r"<\s*<\s*<"), re.compile(r"Launch(?:Cooperative)?Kernel")
+_CALLED = re.compile(r"\b\w+(?=\s*[(<])")
 _MAY_CHECK = re.compile("LastError|_KERNEL_LAUNCH_CHECK")
 
 
@@ -40,6 +41,11 @@ class Definition:
     def words(self) -> set[str]:
         body = " ".join(self.code[start:end] for start, end in self.spans)
         return lexer.words_of(body) | ({CHEVRONS} if CHEVRONS in body else set())
+
+    @cached_property
+    def called(self) -> set[str]:
+        """The names before a `(` or `<`."""
+        return {name for span in self.spans for name in _CALLED.findall(self.code, *span)}
 
 
 class SourceFile:

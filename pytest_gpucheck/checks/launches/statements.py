@@ -78,6 +78,10 @@ class StatementReader(ABC):
         self.depth -= 1
         self.go(join)
 
+    def optional(self) -> contextlib.AbstractContextManager[None]:
+        self.at.next.append(join := self.node())
+        return self.arm(self.at, join)
+
     @contextlib.contextmanager
     def deeper(self) -> Iterator[None]:
         # Brackets have their own limit; this one is for `if (a) if (b) ...` and `a ? b : c ? ...`.
@@ -127,9 +131,7 @@ class StatementReader(ABC):
             case "try":
                 return self._try(index, end)
             case "else":  # Of an `if` that a macro hides.
-                join = self.node()
-                self.at.next.append(join)
-                with self.arm(self.at, join):
+                with self.optional():
                     return self.statement(index + 1, end)
             case "return" | "break" | "continue" | "goto":
                 return self._jump(index, end)

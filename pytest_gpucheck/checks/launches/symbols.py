@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pytest_gpucheck.checks.launches import vocabulary
+from pytest_gpucheck.checks.launches.folders import HOST_SUFFIXES
 from pytest_gpucheck.checks.launches.project import Project
 from pytest_gpucheck.checks.launches.source import Definition, SourceFile
 
 Goal = Literal["launch", "anything"]
 _ENDS_PATHS = vocabulary.NEVER_RETURNS | {"throw"}
+_MAY_AVOID_THEM = frozenset(("if", "switch", "for", "return", "catch"))
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,7 @@ class View:
         self.files = symbols.project.view(file)
         self._macros: dict[str, list[Definition]] = {}
         self._functions: dict[str, list[Definition]] = {}
+        self._linked: dict[str, list[Definition]] = {}
         self._leads: dict[tuple[str, Goal], bool] = {}
 
     def macros(self, name: str) -> Sequence[Definition]:
@@ -114,12 +117,24 @@ class View:
             self._functions[name] = sorted(found, key=_position)
         return self._functions[name]
 
+    def linked(self, name: str) -> Sequence[Definition]:
+        """Definitions out of view that the name may mean. A header may rely on whatever its includer has."""
+        if name not in self._linked:
+            mentioning = self.symbols.project.mentioning(name)
+            is_declared = any(file in self.files and name in file.file_scope.words for file in mentioning)
+            is_header = self.file.path.suffix not in (".cu", *HOST_SUFFIXES)
+            found = self.symbols.anywhere(name) if is_declared or is_header else []
+            self._linked[name] = [
+                one for one in found if one.file not in self.files and (is_header or one.signature)
+            ]
+        return self._linked[name]
+
     def defines(self, name: str) -> bool:
         return bool(self.macros(name) or self.functions(name))
 
     def callees(self, call: Call, caller: Definition, also: Definition | None = None) -> list[Definition]:
         """The functions that a call may mean. `also` is a candidate that the indexes may not know."""
-        candidates = [*self.functions(call.name), *self.symbols.anywhere(call.name), *filter(None, [also])]
+        candidates = [*self.functions(call.name), *self.linked(call.name), *filter(None, [also])]
         heads = {
             function: head
             for function in candidates
@@ -143,13 +158,20 @@ class View:
             found = list(filter(preferred, found)) or found
         return found
 
-    def leads(self, name: str, goal: Goal) -> bool:
+    def leads(self, name: str, goal: Goal, is_called: bool = True) -> bool:
         """Whether the name may, through any macros and functions, launch; or matter to a launch at all."""
+        if not (is_called or self.macros(name)):
+            return self._is_goal(name, goal)
         if (name, goal) not in self._leads:
-            # Set first, in case that the search meets the name again.
-            self._leads[name, goal] = False
             self._leads[name, goal] = self._search(name, goal)
         return self._leads[name, goal]
+
+    def never_returns(self, name: str) -> bool:
+        definitions = self.macros(name) or self.functions(name)
+        return bool(definitions) and all(
+            not found.words.isdisjoint(_ENDS_PATHS) and found.words.isdisjoint(_MAY_AVOID_THEM)
+            for found in definitions
+        )
 
     def _is_goal(self, word: str, goal: Goal) -> bool:
         return word in vocabulary.LAUNCHES or (
@@ -166,25 +188,17 @@ class View:
         for view, word in queue:
             if view._is_goal(word, goal) or view._leads.get((word, goal)):
                 return True
-            definitions = view.macros(word) or view.functions(word) or self.symbols.anywhere(word)
-            for definition in definitions:
-                words = definition.words
-                if not words.isdisjoint(vocabulary.LAUNCHES):
-                    return True
-                if (
-                    goal == "anything"
-                    and word == name
-                    and "if" not in words
-                    and not words.isdisjoint(_ENDS_PATHS)
-                ):
-                    return True
+            for definition in view.macros(word) or view.functions(word) or view.linked(word):
                 # A macro's body is read where it is used, a function's where it stands.
                 inner = view if definition.macro else self.symbols.view(definition.file)
-                for used in words:
+                if any(inner._is_goal(used, goal) for used in definition.words):
+                    return True
+                is_alias = definition.macro and len(definition.words) == 1
+                macros = definition.words & self.symbols.macros.keys()
+                for used in definition.words if is_alias else definition.called | macros:
                     if (inner, used) not in seen and inner._leads.get((used, goal), True):
                         seen.add((inner, used))
                         queue.append((inner, used))
         for view, word in queue:
-            if goal == "launch" or not view.defines(word):  # Whether a name ends paths was not asked.
-                view._leads[word, goal] = False
+            view._leads[word, goal] = False
         return False

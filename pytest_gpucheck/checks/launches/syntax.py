@@ -95,7 +95,12 @@ def use_of(code: Tokens, first: int, end: int, statement: int) -> Use:
         else:
             break
     if first == statement and texts[end] == ";":
-        return Use("dropped")
+        # The last statement of GCC's `({ ... })` is its value.
+        is_value = texts[end + 1 : end + 3] == ["}", ")"] and texts[code.partner[end + 2] - 1] in (
+            "=",
+            "return",
+        )
+        return Use("used" if is_value else "dropped")
     if texts[first - 1] == "=" and texts[end] == ";" and is_name(name := texts[first - 2]):
         if texts[first - 4 : first - 1] == ["std", "::", "ignore"]:
             return Use("dropped")

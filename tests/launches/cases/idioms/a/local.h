@@ -1,0 +1,1 @@
+#define AFTER() raise_on(cudaGetLastError())

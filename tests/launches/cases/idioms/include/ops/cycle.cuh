@@ -1,0 +1,3 @@
+#pragma once
+#include "common.cuh"
+#define FROM_A_CYCLE() gpuErrchk(cudaGetLastError())

@@ -1,0 +1,2 @@
+#include "ops/common.cuh"
+void settle() { gpuErrchk(cudaGetLastError()); }
