@@ -6,6 +6,19 @@ import re
 from collections.abc import Callable, Iterable
 
 _PREFIX = "gpucheck's simulated GPU does not support "
+_RAW_CUDA = "code that calls CUDA itself, such as a compiled extension"
+# What code that goes round the simulator runs into.
+_SYMPTOMS = {
+    "Found no NVIDIA driver": _RAW_CUDA,
+    "CUDA driver version is insufficient": _RAW_CUDA,
+    "no CUDA-capable device is detected": _RAW_CUDA,
+    "libcuda.so.1: cannot open": _RAW_CUDA,
+    "libc10_cuda.so: cannot open": _RAW_CUDA,
+    "cannot find -lc10_cuda": _RAW_CUDA,
+    "CUDA_HOME environment variable is not set": _RAW_CUDA,
+    "NVML Shared Library Not Found": "NVML",
+    "Unable to handle autograd's threading": "backward() in a forked child after one in its parent",
+}
 _features: list[str] = []
 _native_sources: list[Callable[[], Iterable[str]]] = []
 
@@ -51,5 +64,8 @@ def behind(error: BaseException | None) -> str | None:
         for text in error.args:
             if isinstance(text, str) and (match := re.search(re.escape(_PREFIX) + ".*", text)):
                 return match[0]
+            for symptom, feature in _SYMPTOMS.items():
+                if isinstance(text, str) and symptom in text:
+                    return message(feature)
         error = error.__cause__ or error.__context__
     return None

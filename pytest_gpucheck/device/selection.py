@@ -52,6 +52,7 @@ def open_device(run: Run, needed: bool) -> DeviceKind:
             f"{DEVICE.option}=cuda, but torch finds no CUDA device. Use {DEVICE.option}=sim to simulate one."
         )
     from pytest_gpucheck.device import simulator
+    from pytest_gpucheck.device.versions import import_torch
 
     try:
         simulator.install(run[SIM_DEVICES], run[SIM_MEMORY])
@@ -60,6 +61,11 @@ def open_device(run: Run, needed: bool) -> DeviceKind:
             f"the simulated GPU cannot start: {error}\n"
             "To run the checks that need no GPU, pass --gpucheck-checks=-races,-context"
         ) from None
+    if not import_torch().cuda.is_available():
+        raise CannotStart(
+            f"CUDA_VISIBLE_DEVICES hides every GPU, the simulated ones too. Unset it and pass {DEVICE.option}=sim, "
+            f"or pass {DEVICE.option}=none to check without a device."
+        )
     return "sim"
 
 

@@ -1,4 +1,4 @@
-"""A simulated CUDA device: torch's CUDA paths run, and every kernel runs on the CPU. Importing changes nothing."""
+"""A simulated CUDA device: torch's CUDA paths, with every kernel on the CPU. Importing changes nothing."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ _description: str | None = None
 
 
 def install(devices: int, memory_bytes: int) -> None:
-    """Once per process, before anything uses CUDA; it cannot be undone. CUDA_VISIBLE_DEVICES can lower the count."""
+    """Before anything uses CUDA; it cannot be undone. CUDA_VISIBLE_DEVICES can lower the count."""
     global _description
     if _description is None:
         from pytest_gpucheck.device.versions import import_torch

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -77,12 +78,33 @@ def _product_in(product: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return kernel
 
 
+def _resize_storage(tensor: Tensor, size: int) -> None:
+    tensor.untyped_storage().resize_(size)
+
+
 def _never(*args: object) -> bool:
     return False
 
 
+def _adopt_libraries() -> None:
+    """Compiled operators, such as torchvision's, run their CPU kernels too."""
+    load = type(torch.ops).load_library
+
+    @functools.wraps(load)
+    def load_library(ops: Any, path: Any) -> None:
+        known = set(C._dispatch_get_all_op_names())
+        load(ops, path)
+        native.register_kernels([name for name in C._dispatch_get_all_op_names() if name not in known])
+
+    type(torch.ops).load_library = load_library  # type: ignore[method-assign, assignment]
+
+
 def install() -> None:
-    native.register_kernels([name for name in C._dispatch_get_all_op_names() if name.startswith("aten::")])
+    native.register_kernels(
+        [name for name in C._dispatch_get_all_op_names() if name.startswith(("aten::", "torchvision::"))]
+    )
+    _adopt_libraries()
+    override("inductor::resize_storage_bytes_", _resize_storage)
     override("aten::native_dropout", _dropout)
     for product in ("mm", "bmm", "addmm", "baddbmm"):
         override(f"aten::{product}.dtype", _product_in(getattr(torch, product)))

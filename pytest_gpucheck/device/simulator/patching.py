@@ -15,6 +15,7 @@ from pytest_gpucheck.device.gaps import NotSimulated
 C: Any = torch._C
 cuda: Any = torch.cuda
 
+_bindings: set[str] = set()
 _replacements: dict[int, tuple[object, object]] = {}
 
 
@@ -33,6 +34,11 @@ def replace_bindings(bindings: Mapping[str, Callable[..., object]]) -> None:
             function.__name__ = function.__qualname__ = name
             function.__module__ = "torch._C"
         replace(C, name, function)
+        _bindings.add(name)
+
+
+def is_replaced(binding: str) -> bool:
+    return binding in _bindings
 
 
 def update_importers() -> None:

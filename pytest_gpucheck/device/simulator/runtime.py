@@ -17,7 +17,9 @@ from pytest_gpucheck.device.simulator.library import native
 from pytest_gpucheck.device.simulator.patching import C, cuda, replace, replace_bindings
 
 # What a CPU build reports, since libraries compare torch.version.cuda once they see a GPU.
-CUDA_VERSION = (12, 8)
+_CUDA_VERSION = "12.8"
+_CUDNN_VERSION = 91002
+_NCCL_VERSION = 2 << 32 | 27 << 16 | 5
 
 
 @dataclass(frozen=True)
@@ -137,12 +139,37 @@ def _memory_used(device: Any = None) -> int:
     return int(total - free)
 
 
+def _pose_as_cuda_build() -> None:
+    torch.version.cuda = _CUDA_VERSION
+    C._has_cuda = True
+    C._cuda_CUDAAllocator_AllocatorState = type("AllocatorState", (), {})
+    C._set_cached_tensors_enabled = lambda enabled: None
+    legacy_types: Any = torch._tensor_classes
+    for legacy in legacy_types:
+        if legacy.is_cuda:
+            native.unlock_legacy_type(legacy)
+
+
+def _claim_cudnn() -> None:
+    """Tests compare its version as they do CUDA's. No operator is ever given to it."""
+    cudnn: Any = torch.backends.cudnn
+    limit = [10]
+    C._has_cudnn = True
+    replace_bindings(
+        {
+            "_cuda_get_cudnn_benchmark_limit": lambda: limit[-1],
+            "_cuda_set_cudnn_benchmark_limit": lambda value: limit.__setitem__(0, value),
+        }
+    )
+    replace(cudnn.m, "version", lambda: _CUDNN_VERSION)
+    replace(cudnn.m, "is_acceptable", lambda tensor: False)
+
+
 def install(devices: int, memory_bytes: int) -> None:
     properties = [DeviceProperties(memory_bytes, uuid.UUID(int=index + 1), index) for index in range(devices)]
-    torch.version.cuda = torch.version.cuda or "{}.{}".format(*CUDA_VERSION)
-    major, minor = (int(part) for part in torch.version.cuda.split(".")[:2])
-    C._has_cuda = True
-    C._has_cudnn = False
+    if not C._has_cuda:
+        _pose_as_cuda_build()
+    major, minor = (int(part) for part in str(torch.version.cuda).split(".")[:2])
     C._cudart = cuda._cudart = Runtime()
     C._nvtx = cuda.nvtx._nvtx = _Ranges()
     replace(cuda, "_exchange_device", _exchange_device)
@@ -166,6 +193,10 @@ def install(devices: int, memory_bytes: int) -> None:
             "_cuda_getCurrentBlasHandle": lambda: _current_handle("blas"),
             "_cuda_getCurrentSolverHandle": lambda: _current_handle("solver"),
             "_cuda_clearCublasWorkspaces": lambda: None,
+            "_cuda_lock_mutex": lambda: None,
+            "_cuda_unlock_mutex": lambda: None,
+            "_nccl_version": lambda: _NCCL_VERSION,
+            "_nccl_version_suffix": lambda: b"",
             "_cuda_tunableop_is_enabled": lambda: False,
             # Attention always takes the math backend.
             "_can_use_flash_attention": lambda *parameters: False,
@@ -180,5 +211,5 @@ def install(devices: int, memory_bytes: int) -> None:
     cuda._queued_calls[:] = [
         call for call in cuda._queued_calls if call[0] not in (cuda._check_capability, cuda._check_cubins)
     ]
-    replace(torch.backends.cudnn, "is_acceptable", lambda tensor: False)
+    _claim_cudnn()
     C._jit_override_can_fuse_on_gpu(False)  # It needs NVRTC.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+from types import ModuleType
 
 import torch
 
@@ -10,16 +11,22 @@ from pytest_gpucheck.check import CannotStart
 from pytest_gpucheck.device import gaps
 from pytest_gpucheck.device.simulator import (
     comm,
+    compiler,
     graphs,
     history,
+    limits,
     memory,
     operators,
     patching,
     runtime,
+    sharing,
     streams,
 )
 from pytest_gpucheck.device.simulator.library import native
 from pytest_gpucheck.device.simulator.patching import cuda
+from pytest_gpucheck.imports import ImportWatcher
+
+_PARTS = (operators, streams, memory, history, graphs, comm, sharing, limits)
 
 
 def start(devices: int, memory_bytes: int) -> str:
@@ -33,17 +40,37 @@ def start(devices: int, memory_bytes: int) -> str:
     gaps.add_source(native.take_gaps)
     try:
         runtime.install(devices, memory_bytes)
-        for part in (operators, streams, memory, history, graphs, comm):
+        for part in _PARTS:
             part.install()
-        for part in (runtime, operators, streams, memory, history, graphs, comm):
+        for part in (runtime, *_PARTS):
             patching.hide_from_dynamo(part)
         patching.update_importers()
         _self_test(devices)
+        ImportWatcher(
+            {
+                "torch._dynamo.device_interface": compiler.update_device_interface,
+                "torch._inductor.compile_fx": compiler.stand_in_for_inductor,
+                "torch._inductor.cudagraph_trees": compiler.run_without_graph_trees,
+                "triton": _interpret_triton,
+            }
+        ).start()
     except Exception as error:
         raise CannotStart(f"it does not work with torch {torch.__version__} ({error!r}).") from error
     atexit.register(native.drain_autograd_threads)
     size = f"{memory_bytes / (1 << 30):.3g} GiB" if memory_bytes >= 1 << 30 else f"{memory_bytes >> 20} MiB"
-    return f"{devices} simulated GPU{'s' * (devices != 1)} of {size}"
+    return f"{devices} simulated GPU{'s' * (devices != 1)} of {size} (aot_eager stands in for Inductor)"
+
+
+def _interpret_triton(module: ModuleType) -> None:
+    """A Triton that we do not know must still import."""
+    try:
+        from pytest_gpucheck.device.simulator import triton
+
+        triton.install()
+    except Exception as error:
+        version = getattr(module, "__version__", "of this version")
+        if kernel := getattr(module, "JITFunction", None):
+            kernel.run = patching.refusal(f"Triton {version} ({error!r})")
 
 
 def _self_test(devices: int) -> None:

@@ -1,4 +1,4 @@
-"""The classes under `torch.cuda.Stream` and `Event`. They call CUDA's device guard, as `torch.Stream` does."""
+"""The classes under `torch.cuda.Stream` and `Event`. Like `torch.Stream`, they call the device guard."""
 
 from __future__ import annotations
 

@@ -20,6 +20,8 @@ struct Guard final : impl::DeviceGuardImplInterface {
     return Device(kCUDA, std::exchange(current_device, gpu(device.index()).index()));
   }
 
+  DeviceCapability getDeviceCapability(Device) const override { return {}; }  // Every type.
+
   Stream getStream(Device device) const override { return current_stream(device.index()); }
   Stream getDefaultStream(Device device) const override { return Stream(Stream::DEFAULT, gpu(device.index())); }
   Stream getNewStream(Device device, int priority) const override {
@@ -105,6 +107,8 @@ struct Hooks final : at::CUDAHooksInterface {
     return made;
   }
 
+  long versionCuDNN() const override { return 0; }
+  long versionRuntimeCuDNN() const override { return 0; }
   int64_t cuFFTGetPlanCacheMaxSize(DeviceIndex) const override { return 0; }
   int64_t cuFFTGetPlanCacheSize(DeviceIndex) const override { return 0; }
   void cuFFTSetPlanCacheMaxSize(DeviceIndex, int64_t) const override {}

@@ -10,6 +10,24 @@ namespace simulator {
 struct InsideKernel {
   impl::ExcludeDispatchKeyGuard plain{autograd_dispatch_keyset_with_ADInplaceOrView | autocast_dispatch_keyset};
   at::DisableRecordFunctionGuard unobserved;
+  bool was_inside = std::exchange(is_inside, true);
+  ~InsideKernel() { is_inside = was_inside; }
+
+  static inline thread_local bool is_inside = false;
+};
+
+// A result is made in host memory first, so one far too large for the device must be refused there.
+struct LimitedCpuAllocator final : Allocator {
+  Allocator* original = GetAllocator(kCPU);
+
+  DataPtr allocate(size_t bytes) override {
+    // A half-precision kernel may work in single precision.
+    if (InsideKernel::is_inside && bytes / 2 > device_memory.capacity) device_memory.allocate(bytes);  // Throws.
+    return original->allocate(bytes);
+  }
+  bool is_simple_data_ptr(const DataPtr& pointer) const override { return original->is_simple_data_ptr(pointer); }
+  DeleterFnPtr raw_deleter() const override { return original->raw_deleter(); }
+  void copy_data(void* to, const void* from, size_t bytes) const override { original->copy_data(to, from, bytes); }
 };
 
 class OnHost : public OperatorKernel {
@@ -17,11 +35,11 @@ class OnHost : public OperatorKernel {
   explicit OnHost(const OperatorHandle& op)
       : kernel_(host_kernel(op)),
         waits_(wait_rule(op)),
-        mixes_devices_(accepts_host_tensors(op)),
+        check_devices_(device_rule(op)),
         touches_data_(!only_changes_metadata(op)) {
     for (const Argument& argument : op.schema().arguments()) {
       if (argument.name() == "generator") generator_index_ = written_.size();
-      written_.push_back(argument.alias_info() && argument.alias_info()->isWrite());
+      written_.push_back(is_written(argument));
     }
   }
 
@@ -82,8 +100,8 @@ class OnHost : public OperatorKernel {
       if (arguments[i].isDevice() && arguments[i].toDevice().is_cuda()) device = gpu(arguments[i].toDevice().index());
     }
     TORCH_CHECK(device, "Expected a 'cpu' device type for generator but found 'cuda'");
-    TORCH_CHECK(mixes_devices_ || !stray, "Expected all tensors to be on the same device, but found at least two devices, ",
-                *device, " and ", *stray, "! (in ", op.schema().name(), ")");
+    if (check_devices_) check_devices_(arguments);
+    else if (stray) require_same_device(*device, *stray, op.schema().name());
     return *device;
   }
 
@@ -110,7 +128,7 @@ class OnHost : public OperatorKernel {
     for (size_t i = 0; i < arguments.size(); i++) {
       map_tensors(arguments[i], [&](const Tensor& tensor) {
         written_[i] ? graph.will_write(tensor.storage()) : graph.will_use(tensor.storage());
-        if (tensor.is_cuda() || mixes_devices_) return tensor;
+        if (tensor.is_cuda() || check_devices_) return tensor;
         Tensor frozen = tensor.clone();  // A CPU scalar is passed to a kernel by value.
         if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) frozen.unsafeGetTensorImpl()->set_wrapped_number(true);
         return frozen;
@@ -139,7 +157,8 @@ class OnHost : public OperatorKernel {
 
   HostKernel kernel_;
   WaitRule waits_;
-  bool mixes_devices_, touches_data_;
+  DeviceRule check_devices_;
+  bool touches_data_;
   int generator_index_ = -1;
   std::vector<bool> written_;
 };

@@ -19,6 +19,7 @@ void install(int devices, size_t capacity, std::string gap_prefix) {
   device_memory.capacity = capacity;
   forever<Gaps>().prefix = std::move(gap_prefix);
   install_backend();
+  SetAllocator(kCPU, new LimitedCpuAllocator, 0);
   choose_math_attention();
   // DistributedDataParallel times itself with raw CUDA events; give it the CPU's timer.
   c10d::TimerRegistry()->Register(
@@ -60,6 +61,34 @@ void resize_storage(uintptr_t address, size_t bytes) {
 }
 
 Storage storage_at(uintptr_t address) { return Storage(intrusive_ptr<StorageImpl>::reclaim_copy((StorageImpl*)address)); }
+
+// Makes a device storage use the bytes of a CPU storage.
+void place_in(uintptr_t device_address, uintptr_t host_address) {
+  Storage device = storage_at(device_address), host = storage_at(host_address);
+  if (device.data()) memcpy(host.mutable_data(), device.data(), device.nbytes());
+  auto release = [](void* owner) { delete static_cast<Storage*>(owner); };
+  device.set_data_ptr_noswap(DataPtr(host.mutable_data(), new Storage(host), release, device.device()));
+  device.set_nbytes(host.nbytes());
+}
+
+void check_addresses(const std::vector<uintptr_t>& addresses) {
+  for (uintptr_t address : addresses) {
+    if (pinned_memory.contains((void*)address)) continue;
+    std::lock_guard lock(state_mutex);
+    if (!device_memory.segment_at((void*)address)) fail(kIllegalAddress, "an illegal memory access was encountered");
+  }
+}
+
+// A CPU build refuses to construct torch.cuda.FloatTensor and its kin by this flag alone.
+void unlock_legacy_type(py::object type) {
+  struct TensorType {
+    PyTypeObject type;
+    PyObject *dtype, *layout;
+    bool is_cuda;
+  };
+  auto* fields = reinterpret_cast<TensorType*>(type.ptr());
+  if (fields->dtype == type.attr("dtype").ptr() && fields->layout == type.attr("layout").ptr()) fields->is_cuda = false;
+}
 
 // A Python object that any thread may drop.
 std::shared_ptr<py::object> shared(py::object object) {
@@ -153,6 +182,9 @@ void bind_devices(py::module_& m) {
 
 void bind_memory(py::module_& m) {
   m.def("resize_storage", resize_storage);
+  m.def("unlock_legacy_type", unlock_legacy_type);
+  m.def("place_in", place_in);
+  m.def("check_addresses", check_addresses);
   m.def("segments", list_segments);
   m.def("set_historian", set_historian);
   m.def("memory_fraction", [](int device) { return device_memory.fractions[gpu(device).index()]; });

@@ -13,11 +13,41 @@ inline bool is_named(const OperatorHandle& op, std::initializer_list<std::string
   return full.starts_with("aten::") && std::ranges::find(names, full.substr(6)) != names.end();
 }
 
-inline bool accepts_host_tensors(const OperatorHandle& op) {
-  return is_named(op, {"copy_", "index", "_index_put_impl_", "_ctc_loss", "_ctc_loss_backward", "is_set_to"});
+// The batch norm family writes its statistics without saying so in the schema.
+inline bool is_written(const Argument& argument) {
+  return (argument.alias_info() && argument.alias_info()->isWrite()) || argument.name().starts_with("running_");
 }
 
 inline bool only_changes_metadata(const OperatorHandle& op) { return is_named(op, {"resize_", "set_", "is_set_to"}); }
+
+// ---- Devices ----
+
+inline void require_same_device(Device first, Device second, std::string_view name) {
+  TORCH_CHECK(first == second, "Expected all tensors to be on the same device, but found at least two devices, ", first,
+              " and ", second, "! (in ", name, ")");
+}
+
+// For the operators that take tensors from several devices.
+using DeviceRule = void (*)(const IValue* arguments);
+
+inline void check_indices(const IValue* arguments) {
+  Device device = arguments[0].toTensor().device();
+  for (const IValue& index : arguments[1].toListRef())
+    TORCH_CHECK(!index.isTensor() || !index.toTensor().defined() || index.toTensor().is_cpu() || index.toTensor().device() == device,
+                "indices should be either on cpu or on the same device as the indexed tensor (", device, ")");
+}
+
+inline void check_assigned_value(const IValue* arguments) {
+  const Tensor& value = arguments[2].toTensor();
+  if (value.numel() > 1) require_same_device(arguments[0].toTensor().device(), value.device(), "aten::index_put_");
+}
+
+inline DeviceRule device_rule(const OperatorHandle& op) {
+  if (is_named(op, {"index"})) return check_indices;
+  if (is_named(op, {"_index_put_impl_"})) return check_assigned_value;
+  if (is_named(op, {"copy_", "_ctc_loss", "_ctc_loss_backward", "is_set_to"})) return [](const IValue*) {};
+  return nullptr;
+}
 
 // ---- Hidden synchronisation ----
 
@@ -84,7 +114,7 @@ inline void run_widened(const OperatorHandle& op, Stack* stack, ScalarType (*wid
         if (original.is_same(tensor)) return wide;
       if (!narrow) narrow = tensor.scalar_type();
       Tensor wide = tensor.to(widen(tensor.scalar_type()));
-      if (auto* alias = op.schema().arguments()[i].alias_info(); alias && alias->isWrite()) written.emplace_back(tensor, wide);
+      if (is_written(op.schema().arguments()[i])) written.emplace_back(tensor, wide);
       return wide;
     });
   }
@@ -98,7 +128,9 @@ inline void run_widened(const OperatorHandle& op, Stack* stack, ScalarType (*wid
     map_tensors(result, [&](const Tensor& tensor) {
       for (auto& [original, wide] : written)
         if (wide.is_same(tensor)) return original;
-      return tensor.scalar_type() == widen(*narrow) ? tensor.to(*narrow) : tensor;
+      if (tensor.scalar_type() == widen(*narrow)) return tensor.to(*narrow);
+      if (*narrow == kHalf && tensor.scalar_type() == kComplexFloat) return tensor.to(kComplexHalf);
+      return *narrow == kComplexHalf && tensor.scalar_type() == kFloat ? tensor.to(kHalf) : tensor;
     });
   }
 }
@@ -124,6 +156,10 @@ inline void run_norm(const OperatorHandle& op, Stack* stack) {
   const Tensor& input = (*stack)[0].toTensor();
   if (input.numel() < 1024 || !(*stack)[4].isNone() || !all_tensors_are(kFloat, stack)) return run_cpu_kernel(op, stack);
   run_widened(op, stack, [](ScalarType) { return kDouble; });
+}
+
+inline void run_histogram(const OperatorHandle& op, Stack* stack) {
+  run_widened(op, stack, [](ScalarType type) { return isIntegralType(type, false) ? kDouble : type; });
 }
 
 inline void run_softmax(const OperatorHandle& op, Stack* stack) {
@@ -165,8 +201,9 @@ inline void run_with_half(const OperatorHandle& op, Stack* stack) {
     run_cpu_kernel(op, stack);
   } catch (const Error& error) {
     std::string_view text = error.what_without_backtrace();
-    bool is_about_half = text.find("Half") != text.npos || text.find("BFloat16") != text.npos;
-    if (!is_about_half || (text.find("not implemented for") == text.npos && !text.starts_with("Unsupported dtype"))) throw;
+    auto says = [&](std::string_view words) { return text.find(words) != text.npos; };
+    if (!says("Half") && !says("BFloat16")) throw;
+    if (!says("not implemented for") && !says("FFT doesn't support") && !says("Unsupported dtype")) throw;
     *stack = std::move(arguments);
     run_widened(op, stack, half_to_float);
   }
@@ -177,6 +214,7 @@ inline HostKernel host_kernel(const OperatorHandle& op) {
                     "_convolution", "convolution_backward"}))
     return run_product;
   if (is_named(op, {"linalg_vector_norm"})) return run_norm;
+  if (is_named(op, {"histc"})) return run_histogram;
   if (is_named(op, {"_softmax", "_log_softmax"})) return run_softmax;
   if (is_named(op, {"_softmax_backward_data", "_log_softmax_backward_data"})) return run_softmax_backward;
   if (is_named(op, {"_assert_async"})) return run_assert;

@@ -1,0 +1,73 @@
+"""Triton's view of the device."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import triton
+import triton.testing
+from triton.backends.compiler import GPUTarget
+from triton.backends.driver import GPUDriver
+from triton.runtime.autotuner import Autotuner
+
+from pytest_gpucheck.device.gaps import NotSimulated
+
+
+class Driver(GPUDriver):  # type: ignore[misc]
+    @property
+    def utils(self) -> Driver:
+        return self
+
+    @classmethod
+    def is_active(cls) -> bool:
+        return True
+
+    def get_current_target(self) -> Any:
+        major, minor = torch.cuda.get_device_capability()
+        return GPUTarget("cuda", major * 10 + minor, 32)
+
+    def get_active_torch_device(self) -> torch.device:
+        return torch.device("cuda", torch.cuda.current_device())
+
+    def get_device_interface(self) -> Any:
+        return torch.cuda
+
+    def get_device_properties(self, device: int) -> dict[str, int]:
+        properties: Any = torch.cuda.get_device_properties(device)
+        return {
+            "max_shared_mem": properties.shared_memory_per_block_optin,
+            "max_num_regs": properties.regs_per_multiprocessor,
+            "multiprocessor_count": properties.multi_processor_count,
+            "warpSize": properties.warp_size,
+            "sm_clock_rate": properties.clock_rate,
+            "mem_clock_rate": properties.memory_clock_rate,
+            "mem_bus_width": properties.memory_bus_width,
+        }
+
+    def get_benchmarker(self) -> Any:
+        return triton.testing.do_bench
+
+    def get_empty_cache_for_benchmark(self) -> torch.Tensor:
+        return torch.empty(1, device="cuda")
+
+    def clear_cache(self, cache: torch.Tensor) -> None:
+        cache.zero_()
+
+    def map_python_to_cpp_type(self, name: str) -> str:
+        raise NotSimulated("compiling Triton kernels ahead of time")
+
+    def load_binary(self, *args: object) -> None:
+        raise NotSimulated("running a Triton kernel's machine code")
+
+
+def install() -> None:
+    if not torch.cuda.is_available():
+        return
+    drivers = triton.runtime.driver
+    drivers._default = Driver()
+    drivers.reset_active()
+    # The interpreter's timings mean nothing, so no trial runs, and the first configuration wins.
+    Autotuner._bench = lambda *args, **kwargs: [1.0, 1.0, 1.0]
+    # Nor may they reach a cache that a real GPU would read.
+    Autotuner.check_disk_cache = lambda self, key, configs, choose: choose() or False
