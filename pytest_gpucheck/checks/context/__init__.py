@@ -1,0 +1,1 @@
+"""Finds the tests that do not leave torch and the CUDA context as they found them."""

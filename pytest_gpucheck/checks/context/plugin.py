@@ -1,0 +1,102 @@
+"""The context check."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
+
+import pytest
+
+from pytest_gpucheck import session
+from pytest_gpucheck.check import Check, Phase, Run, Test
+from pytest_gpucheck.checks.context import options
+from pytest_gpucheck.device.versions import import_torch
+from pytest_gpucheck.engine import describe_fault
+from pytest_gpucheck.findings import Result, Rule, Unchecked
+from pytest_gpucheck.reporting.text import counted
+
+if TYPE_CHECKING:
+    from pytest_gpucheck.checks.context.inspector import Inspector
+    from pytest_gpucheck.checks.context.scope import Scope
+
+_SHOWN_NOTES = 5
+
+
+class Context(Check):
+    name = "context"
+    rules = (
+        Rule("stream-leak", "A test leaves another stream current.", "warning"),
+        Rule("device-leak", "A test leaves another device current.", "warning"),
+        Rule(
+            "memory-leak",
+            "Device memory that a test allocated outlives it, and no fixture owns it.",
+            "warning",
+        ),
+        Rule("state-leak", "A test leaves one of torch's global settings changed.", "warning"),
+        Rule("sticky-error", "A test leaves the CUDA context unusable."),
+        Rule("capture-leak", "A test leaves a CUDA graph capture open."),
+    )
+    needs_device = True
+    settings = (options.THRESHOLD, options.RESTORE)
+
+    def __init__(self, run: Run, selected: bool) -> None:
+        super().__init__(run, selected)
+        self._inspector: Inspector | None = None
+        self._scope: Scope | None = None
+        self._undo = contextlib.ExitStack()
+
+    def applies_to(self, test: Test) -> bool:
+        """A script or a child process leaves nothing for later tests, and a scanned file runs no code."""
+        return self.selected and isinstance(test.item, pytest.Function | pytest.DoctestItem)
+
+    def start(self) -> None:
+        if self._inspector or not self.run.config:
+            return
+        import_torch()
+        from pytest_gpucheck.checks.context.inspector import Inspector
+        from pytest_gpucheck.checks.context.scope import Scope
+
+        with contextlib.ExitStack() as undo:
+            inspector = Inspector(self.run, undo)
+            self._scope = Scope(inspector)
+            self.run.config.pluginmanager.register(self._scope, "gpucheck-context")
+            self._inspector, self._undo = inspector, undo.pop_all()
+
+    def begin_test(self, test: Test) -> None:
+        assert self._inspector and self._scope and test.item
+        self._inspector.begin_test(test)
+        self._scope.begin(test.item)
+
+    def after_phase(self, test: Test, phase: Phase) -> Iterator[Result]:
+        inspector = self._inspector
+        assert inspector
+        if phase != "setup":
+            inspector.guarded(inspector.look_for_sticky_error)
+        results, inspector.results = inspector.results, []
+        faults, inspector.faults = inspector.faults, []
+        yield from results
+        yield from (Unchecked(describe_fault(self, error)) for error in faults)
+
+    def summarize(self, counts: Mapping[str, int]) -> str:
+        notes = sorted(name.removeprefix(options.NOTE) for name in counts if name.startswith(options.NOTE))
+        if len(notes) > _SHOWN_NOTES:
+            notes[_SHOWN_NOTES:] = [f"and {len(notes) - _SHOWN_NOTES} more"]
+        if tests := counts.get(options.HELD_BY_LIBRARIES):
+            notes.append(f"{counted(tests, 'test')} left device memory that only a library's own code holds")
+        return "; ".join(notes)
+
+    def stop(self) -> None:
+        self._undo.close()
+
+
+def pytest_gpucheck_checks() -> list[type[Check]]:
+    return [Context]
+
+
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """Starts before the conftests, to see what their imports change. A failure is reported at the usual start."""
+    engine = early_config.stash.get(session.ENGINE, None)
+    if engine and engine.run.device != "none" and (check := engine.get(Context)).selected:
+        with contextlib.suppress(Exception):
+            check.start()

@@ -1,0 +1,114 @@
+"""Marks out, through pytest's hooks, what counts as the test: its function and its function-scoped fixtures."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from pytest_gpucheck.findings import Unchecked
+from pytest_gpucheck.runner import add_results, failing, results_of
+from pytest_gpucheck.sources import origin_of
+
+if TYPE_CHECKING:
+    from pytest_gpucheck.checks.context.inspector import Inspector, WiderFixture
+
+
+class Scope:
+    """A pytest plugin, registered only while the check runs."""
+
+    def __init__(self, inspector: Inspector) -> None:
+        self._inspector = inspector
+        self._item: pytest.Item | None = None
+        self._has_finalizer = False
+        self._wider: dict[pytest.FixtureDef[Any], WiderFixture] = {}
+
+    def begin(self, item: pytest.Item) -> None:
+        self._item, self._has_finalizer = item, False
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(
+        self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
+    ) -> Generator[None, object, object]:
+        __tracebackhide__ = True
+        if request.scope == "function":
+            self._add_finalizer()
+            return (yield)
+        inspector = self._inspector
+        fixture = inspector.guarded(inspector.enter_fixture, fixturedef.argname, request.scope)
+        try:
+            return (yield)
+        finally:
+            if fixture:
+                inspector.guarded(inspector.leave_fixture, fixture)
+                self._wider[fixturedef] = fixture
+                # The last to be added runs first, just before the fixture's own teardown.
+                fixturedef.addfinalizer(lambda: inspector.guarded(inspector.resume_fixture, fixture))
+
+    def pytest_fixture_post_finalizer(self, fixturedef: pytest.FixtureDef[Any]) -> None:
+        if fixture := self._wider.pop(fixturedef, None):
+            self._inspector.guarded(self._inspector.close_fixture, fixture)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self) -> Generator[None]:
+        __tracebackhide__ = True
+        self._add_finalizer()
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        inspector = self._inspector
+        inspector.current_call = call
+        try:
+            report = yield
+        finally:
+            inspector.current_call = None
+        if item is not self._item:
+            return report
+        error = call.excinfo.value if call.excinfo else None
+        inspector.has_failed |= error is not None and not _is_our_verdict(error)
+        reason = inspector.guarded(inspector.reason_to_skip, error, call.when == "teardown")
+        if reason and not failing(results_of(report)):
+            if call.when == "teardown":
+                report.outcome, report.longrepr = "passed", None
+            else:
+                line = (item.location[1] or 0) + 1
+                report.outcome, report.longrepr = "skipped", (str(item.path), line, f"Skipped: {reason}")
+                add_results(report, [Unchecked(reason, "context", item.nodeid)])
+            vars(report).pop("wasxfail", None)
+        if call.when == "teardown":
+            self._item = None
+        return report
+
+    def _add_finalizer(self) -> None:
+        """Being the item's first, it runs after the function's fixtures have ended, and before wider ones."""
+        if self._item and not self._has_finalizer:
+            self._has_finalizer = True
+            self._item.addfinalizer(self._end_test)
+
+    def _end_test(self) -> None:
+        self._inspector.guarded(self._inspector.end_test, self._owners, self._held_by_pytest)
+
+    def _owners(self) -> list[Any]:
+        owners: list[Any] = []
+        for fixturedef in self._wider:
+            owners.append(fixturedef.cached_result[0] if fixturedef.cached_result else None)
+            owners += getattr(
+                fixturedef, "_finalizers", ()
+            )  # They hold the variables of a fixture that yields.
+        for base in getattr(getattr(self._item, "cls", None), "__mro__", ()):
+            owners += vars(base).values()
+        return owners
+
+    def _held_by_pytest(self) -> list[Any]:
+        instance = getattr(self._item, "_instance", None)
+        return [getattr(self._item, "funcargs", None), instance, getattr(instance, "__dict__", None)]
+
+
+def _is_our_verdict(error: BaseException) -> bool:
+    """Another check's finding is no failure of the test's own."""
+    first = error.__traceback__
+    return bool(first and not first.tb_next and origin_of(first.tb_frame.f_code.co_filename) == "plugin")
