@@ -35,8 +35,8 @@ class Change(NamedTuple):
     after: Any
 
     def __str__(self) -> str:
-        show = self.switch.show
-        return f"{self.switch.name} at {show(self.after)} (it was {show(self.before)})"
+        before, after = self.switch.show(self.before), self.switch.show(self.after)
+        return f"{self.switch.name} at {after} (it was {'another' if before == after else before})"
 
 
 def differences(before: Mapping[Switch, Any], after: Mapping[Switch, Any]) -> list[Change]:

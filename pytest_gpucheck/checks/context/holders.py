@@ -11,9 +11,11 @@ from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import torch
+from torch.jit._script import RecursiveScriptModule
 
 from pytest_gpucheck.sources import origin_of
 
+_C: Any = torch._C
 _LEAVES = frozenset([str, bytes, int, float, bool, complex, type(None), CodeType, torch.dtype, torch.device])
 _TEST_RUNNER = ("_pytest", "pytest", "pluggy", "xdist", "execnet", "pytest_gpucheck")
 # What the compiler caches is a library's workspace, as are the names that it adds to the user's modules.
@@ -37,7 +39,7 @@ def address_of(value: Any) -> int | None:
     """Of the device block under a tensor or storage."""
     try:
         if issubclass(type(value), torch.Tensor):
-            return int(torch._C._data_address(value) - _offset(value)) if value.is_cuda else None
+            return int(_C._data_address(value) - _offset(value)) if value.is_cuda else None
         if issubclass(type(value), torch.UntypedStorage) and value.device.type == "cuda":
             return int(value.data_ptr())
     except (RuntimeError, NotImplementedError):  # Sparse tensors and wrappers have no storage.
@@ -61,7 +63,7 @@ def _held_in_cpp(value: Any) -> list[Any]:
             gradient = value.grad if value.is_leaf or value.retains_grad else None
             parts = [value._values(), value._indices()] if value.is_sparse else []
             return [gradient, value.grad_fn, *parts]
-        if issubclass(kind, torch.jit.RecursiveScriptModule):
+        if issubclass(kind, RecursiveScriptModule):
             return [*value.parameters(), *value.buffers()]
         held = [node for node, _ in value.next_functions]
         for name in dir(kind):
@@ -102,7 +104,7 @@ class Walk:
             while self._queue and steps and len(found) < len(addresses):
                 steps -= 1
                 value = self._queue.popleft()
-                if (address := address_of(value)) in addresses:
+                if (address := address_of(value)) and address in addresses:
                     found.setdefault(address, value)
                 self.add(self._held_by(value), id(value))
         return found
@@ -114,7 +116,7 @@ class Walk:
                 kind.__dict__.get("__module__"), (*_TEST_RUNNER, *_COMPILER[:2])
             )
             is_wall &= not issubclass(kind, torch.nn.Module)
-            has_more = issubclass(kind, torch.Tensor | torch.jit.RecursiveScriptModule) or _is_node(kind)
+            has_more = issubclass(kind, torch.Tensor | RecursiveScriptModule) or _is_node(kind)
             self._kinds[kind] = (is_wall, has_more)
         is_wall, has_more = self._kinds[kind]
         if is_wall or id(value) in self._module_globals:
@@ -208,7 +210,9 @@ def _global_roots() -> Iterator[list[tuple[str, Any]]]:
 
 def name_holders(addresses: Collection[int]) -> dict[int, str]:
     """For the blocks that some global leads to."""
-    walk, names, holders = Walk(into_definitions=True), {}, {}
+    walk = Walk(into_definitions=True)
+    names: dict[int, str] = {}
+    holders: dict[int, str] = {}
     for roots in _global_roots():
         names |= {id(value): name for name, value in reversed(roots) if id(value) not in names}
         walk.add(value for _, value in roots)

@@ -95,7 +95,7 @@ def pytest_gpucheck_checks() -> list[type[Check]]:
 
 
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    """Starts before the conftests, to see what their imports change. A failure is reported at the usual start."""
+    """Starts before the conftests, to see what they change. A failure is reported at the usual start."""
     engine = early_config.stash.get(session.ENGINE, None)
     if engine and engine.run.device != "none" and (check := engine.get(Context)).selected:
         with contextlib.suppress(Exception):

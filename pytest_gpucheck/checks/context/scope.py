@@ -1,4 +1,4 @@
-"""Marks out, through pytest's hooks, what counts as the test: its function and its function-scoped fixtures."""
+"""Marks out what counts as the test: its function and its function-scoped fixtures."""
 
 from __future__ import annotations
 

@@ -104,7 +104,7 @@ def _settings() -> Iterator[Switch]:
         fix = _MONKEYPATCH.format("torch.backends.cudnn", name)
         yield from _flag(f"cudnn.{name}", f"_get_cudnn_{name}", f"_set_cudnn_{name}", fix)
     for name in ("flash", "mem_efficient", "math", "cudnn"):
-        fix = "Choose the backend with `with torch.nn.attention.sdpa_kernel(...):`, which puts the old ones back."
+        fix = "Choose the backend with `with torch.nn.attention.sdpa_kernel(...):`, which puts it back."
         yield from _flag(
             f"the {name} attention backend", f"_get_{name}_sdp_enabled", f"_set_sdp_use_{name}", fix
         )
