@@ -13,7 +13,7 @@ from pytest_gpucheck import builtin, hookspecs, policy, session
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
     pluginmanager.add_hookspecs(hookspecs)
-    # Not by `pytest_plugins`, which warns of a module that was imported before, as these are for their settings.
+    # Not by `pytest_plugins`, which warns if a module is already imported, as these are for their settings.
     for name in builtin.plugin_names():
         if not pluginmanager.has_plugin(name):
             pluginmanager.register(importlib.import_module(name), name)

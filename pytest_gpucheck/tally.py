@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import pytest
 
@@ -49,6 +49,7 @@ class Tally:
         self._unchecked: list[Unchecked] = []
         self._counts: Counter[tuple[str, str]] = Counter()
         self._attempts: dict[tuple[int, str], _Attempt] = {}  # By worker and test.
+        self._last_of_cause: dict[tuple[str, ...], Finding] = {}
         self._check_sets: dict[frozenset[str], frozenset[str]] = {}
 
     def expect(self, nodeids: Iterable[str]) -> None:
@@ -95,7 +96,7 @@ class Tally:
 
     def _settle(self, attempt: _Attempt) -> None:
         """Findings and deferred work outlive their attempt: the next may find a warm cache, and neither."""
-        self._findings += merged(result for result in attempt.results if isinstance(result, Finding))
+        self._findings += map(self._shared, merged(r for r in attempt.results if isinstance(r, Finding)))
         earlier = {result.nodeid for result in attempt.results if isinstance(result, Deferred)}
         known = [work for nodeid in earlier for work in self.deferred.get(nodeid, ())]
         for result in attempt.results:
@@ -105,6 +106,13 @@ class Tally:
                 self._unchecked.append(result)
             elif isinstance(result, Count) and not attempt.superseded:
                 self._counts[result.check, result.name] += result.value
+
+    def _shared(self, finding: Finding) -> Finding:
+        """One bug in a helper can meet thousands of tests, so what their findings have in common is kept once."""
+        last = vars(self._last_of_cause.get(finding.cause, finding))
+        same = {name: last[name] for name, value in vars(finding).items() if last[name] == value}
+        finding = self._last_of_cause[finding.cause] = replace(finding, **same)
+        return finding
 
     def _close(self, report: pytest.TestReport, attempt: _Attempt, crashed: bool) -> None:
         nodeid, text = report.nodeid, getattr(report, "gpucheck_test", None)

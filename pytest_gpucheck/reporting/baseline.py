@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
 import re
@@ -28,6 +29,7 @@ class Site:
     source: str
 
     @classmethod
+    @functools.lru_cache(maxsize=1024)
     def of(cls, location: Location) -> Site:
         path = location.path
         if installed := re.search(r"(?:site|dist)-packages/(.*)", path):

@@ -45,7 +45,7 @@ def _shorten(text: str, keep_end: bool = False) -> str:
 
 
 def _edge(source: Box, target: Box, offset: int) -> Edge:
-    """Rows hold one box each, and the gaps between lanes none, so an edge that keeps to both crosses no box."""
+    """It crosses no box: a row holds only one, and the gap between two lanes none."""
     side = 1 if target.x >= source.x else -1
     start = source.x + side * BOX_WIDTH // 2
     gap = source.x + side * (LANE_WIDTH // 2 + offset)

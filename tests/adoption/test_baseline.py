@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from projects import XDIST, ToyProject, named
+from projects import TOY_ARGUMENTS, XDIST, ToyProject, named
 
 NAME = "gpucheck-baseline.json"
 UPDATE = "--gpucheck-update-baseline"
@@ -147,8 +147,8 @@ def test_path_in_the_ini_file_starts_at_the_root(project):
     (project.folder / NAME).rename(project.folder / "known.json")
     project.configure("gpucheck_baseline = known.json")
     project.write("sub/empty.txt", "")
-    code = "import os, pytest; os.chdir('sub'); exit(pytest.main(['-ppytest_gpucheck.plugin', '..', *os.sys.argv[1:]]))"
-    assert project.python("-c", code, "--gpucheck", "--gpucheck-checks=toy").returncode == 0
+    code = "import os, sys, pytest; os.chdir('sub'); sys.exit(pytest.main(sys.argv[1:]))"
+    assert project.python("-c", code, "..", "-ppytest_gpucheck.plugin", *TOY_ARGUMENTS).returncode == 0
     missing = project.run("--gpucheck-baseline=other.json")
     assert missing.exit_code == 1 and "other.json does not exist yet" in missing.output
 

@@ -6,7 +6,10 @@ from pytest_gpucheck import Evidence, Finding, Location, Rule, Unchecked
 from pytest_gpucheck.reporting.suppressions import Suppression
 from pytest_gpucheck.results import Results
 
-HOSTILE = "</pre></script><img src=x onerror=\"document.title='run'\">{0} a[3](x) 100%0A,\r\n::error::x ##[error] \x1b[2J\udcff"
+HOSTILE = (
+    "</pre></script><img src=x onerror=\"document.title='run'\">"
+    "{0} a[3](x) 100%0A,\r\n::error::x ##[error] \x1b[2J\udcff"
+)
 
 
 @pytest.fixture
