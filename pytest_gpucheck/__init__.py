@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from pytest_gpucheck.check import CannotStart, Check, Run, Test
+from pytest_gpucheck.declare import declare_access
 from pytest_gpucheck.findings import Count, Deferred, Evidence, Finding, Location, Rule, Unchecked
 from pytest_gpucheck.standalone import ChecksFailed, Report, checking
 
@@ -25,6 +26,7 @@ __all__ = [
     "Test",
     "Unchecked",
     "checking",
+    "declare_access",
 ]
 
 

@@ -27,9 +27,10 @@ class Watcher:
         self.tap = tap
         self.analysis: Analysis | None = None
         self.graphs: weakref.WeakKeyDictionary[Any, Graph] = weakref.WeakKeyDictionary()
+        self.simulated = run.device == "sim"
+        self.lasting_problems: list[str] = []  # No test after one of these counts as checked.
         self._run = run
         self._needs_self_test = not versions.is_tested()
-        self._failed_self_test = ""
 
     def begin(self) -> None:
         self.end()  # Ctrl-C can cost a test its teardown.
@@ -51,10 +52,9 @@ class Watcher:
             races, problems = analysis.take_results()
         if self._needs_self_test and torch.cuda.is_initialized():
             self._test_on_device(analysis)
-        yield from map(Unchecked, filter(None, [*problems, self.tap.problem(), self._failed_self_test]))
+        yield from map(Unchecked, filter(None, [*problems, self.tap.problem(), *self.lasting_problems]))
         if races:
-            simulated = self._run.device == "sim"
-            names = Names(self.tap, self._run.sources, analysis.streams, analysis.began, simulated)
+            names = Names(self.tap, self._run.sources, analysis.streams, analysis.began, self.simulated)
             yield from (report.finding(race, names, test_location()) for race in races)
 
     def attempt(self, action: Callable[..., T], *arguments: Any) -> T | None:
@@ -77,7 +77,7 @@ class Watcher:
         try:
             self_test.on_device(self.tap)
         except CannotStart as error:
-            self._failed_self_test = str(error)
+            self.lasting_problems.append(str(error))
         finally:
             self.tap.start_log(analysis.consume)
 

@@ -13,6 +13,10 @@ from pytest_gpucheck.imports import ImportWatcher
 
 
 class Patches(contextlib.ExitStack):
+    def __init__(self, failures: list[str]) -> None:
+        super().__init__()
+        self._failures = failures
+
     def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
         """`around` is called with the original, then the caller's arguments."""
         original, own = getattr(owner, name), vars(owner).get(name)
@@ -30,6 +34,12 @@ class Patches(contextlib.ExitStack):
         self.callback(*((delattr, owner, name) if own is None else (setattr, owner, name, own)))
 
     def after_import(self, module: str, patch: Callable[[ModuleType], None]) -> None:
-        watcher = ImportWatcher({module: patch})
+        def attempt(imported: ModuleType) -> None:
+            try:
+                patch(imported)
+            except Exception as error:  # It would otherwise break the user's import.
+                self._failures.append(f"gpucheck does not know this version of {module}: {error!r}")
+
+        watcher = ImportWatcher({module: attempt})
         watcher.start()
         self.callback(watcher.stop)
