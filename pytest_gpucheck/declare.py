@@ -13,7 +13,10 @@ listener: Callable[[str, list[Tensor], list[Tensor]], object] | None = None  # S
 
 
 def declare_access(
-    *, reads: Tensor | Iterable[Tensor] = (), writes: Tensor | Iterable[Tensor] = (), name: str = "a raw kernel"
+    *,
+    reads: Tensor | Iterable[Tensor] = (),
+    writes: Tensor | Iterable[Tensor] = (),
+    name: str = "a raw kernel",
 ) -> None:
     """Call it next to a launch that bypasses torch's dispatcher, while the launch's stream is current.
 

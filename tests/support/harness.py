@@ -39,10 +39,14 @@ def _is_of(entry, test):
 
 
 def run_pytest(folder, *arguments, device=None, env=None, timeout=900):
-    """`device`: None leaves the choice to `arguments`; "nullcuda" is the real-device path, with no GPU."""
+    """`device`: None leaves the choice to `arguments`; "nullcuda" is the real-device path, with no GPU.
+
+    "nullcuda-bare" leaves out the mode that fills in values, which switches torch.compile off.
+    """
     command = [sys.executable, "-m", "pytest", "-pno:cacheprovider", f"--rootdir={folder}"]
-    if device == "nullcuda":
-        command = ["bash", NULLCUDA, *command, "--gpucheck-device=cuda", "-pnullcuda_values"]
+    if device in ("nullcuda", "nullcuda-bare"):
+        command = ["bash", NULLCUDA, *command, "--gpucheck-device=cuda"]
+        command += ["-pnullcuda_values"] * (device == "nullcuda")
     elif device:
         command.append(f"--gpucheck-device={device}")
     if not any(Path(folder).glob("*.ini")) and not any(Path(folder).glob("*.toml")):

@@ -6,7 +6,16 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from pytest_gpucheck.checks.races.hooks import backward, graphs, declared, host_reads, streams, triton, triton_interpreter
+from pytest_gpucheck.checks.races.hooks import (
+    backward,
+    graphs,
+    custom_operators,
+    declared,
+    host_reads,
+    streams,
+    triton,
+    triton_interpreter,
+)
 from pytest_gpucheck.checks.races.hooks.patches import Patches
 
 if TYPE_CHECKING:
@@ -16,7 +25,7 @@ if TYPE_CHECKING:
 @contextlib.contextmanager
 def installed(watcher: Watcher, watch_numpy: bool) -> Iterator[None]:
     with Patches(watcher.lasting_problems) as patches:
-        for module in (streams, backward, declared, triton_interpreter, graphs):
+        for module in (streams, backward, custom_operators, declared, triton_interpreter, graphs):
             module.install(watcher, patches)
         host_reads.install(watcher, patches, watch_numpy)
         if not watcher.simulated:  # There, every kernel is interpreted.

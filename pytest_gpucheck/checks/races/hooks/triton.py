@@ -62,8 +62,14 @@ def install(watcher: Watcher, patches: Patches) -> None:
         if len(pointers) != len(given):
             watcher.note(f"{name} takes arguments that we cannot match with its signature")
             return
-        written = {p for p in pointers if p.startswith(("out_ptr", "in_out_ptr")) or p in kernel.mutated_arg_names}
-        touch(name, dict(zip(pointers, given, strict=True)), {p: WRITE if p in written else READ for p in pointers})
+        written = {
+            p for p in pointers if p.startswith(("out_ptr", "in_out_ptr")) or p in kernel.mutated_arg_names
+        }
+        touch(
+            name,
+            dict(zip(pointers, given, strict=True)),
+            {p: WRITE if p in written else READ for p in pointers},
+        )
 
     def run_inductor_kernel(original: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True

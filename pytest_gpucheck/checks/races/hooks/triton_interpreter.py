@@ -32,9 +32,9 @@ _METHODS = {
 
 
 class Launch:
-    def __init__(self, executor: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._name = f"Triton kernel {executor.fn.__name__}"
-        self._parameters = executor.arg_names
+    def __init__(self, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._name = f"Triton kernel {kernel.fn.__name__}"
+        self._parameters = kernel.arg_names
         self._tensors = self._named(args, kwargs)
         self._on_host = self._tensors
         self._touched: defaultdict[int, AddressSet] = defaultdict(AddressSet)
@@ -44,7 +44,7 @@ class Launch:
 
     def runs_on(self, args: Any, kwargs: dict[str, Any]) -> None:
         """The interpreter may work on copies."""
-        self._on_host = self._named(args, kwargs)
+        self._on_host = self._named(args, kwargs) or self._tensors  # The simulator passes bare addresses.
 
     def add(self, kind: int, pointers: Any, mask: Any) -> None:
         chosen = np.broadcast_to(True if mask is None else mask.data.astype(bool), pointers.data.shape)
@@ -60,7 +60,9 @@ class Launch:
             for below_start in (False, True):
                 for name, on_host in by_start:
                     base = (storage := on_host.untyped_storage()).data_ptr()
-                    inside = (left >= (base if below_start else on_host.data_ptr())) & (left < base + storage.nbytes())
+                    inside = (left >= (base if below_start else on_host.data_ptr())) & (
+                        left < base + storage.nbytes()
+                    )
                     if inside.any() and (tensor := self._tensors[name]).is_cuda:
                         addresses = left[inside] + (tensor.data_ptr() - on_host.data_ptr())
                         _touch(tap, kind, op, names.index(name), tensor, addresses)
@@ -90,17 +92,21 @@ def install(watcher: Watcher, patches: Patches) -> None:
         if not launch.log(watcher.tap):
             watcher.note("a Triton kernel used memory that belongs to none of its arguments")
 
-    def execute(original: Any, executor: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def run(original: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        running.launch = launch = watcher.attempt(Launch, executor, args, kwargs)
+        running.launch = launch = watcher.attempt(Launch, kernel, args, kwargs)
         try:
-            with unobserved():
-                result = original(executor, *args, **kwargs)
+            result = original(kernel, *args, **kwargs)
         finally:
             running.launch = None
         if launch:
             watcher.attempt(finish, launch)
         return result
+
+    def execute(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        with unobserved():
+            return original(*args, **kwargs)
 
     def move_to_host(original: Any, /, *args: Any) -> Any:
         moved = original(*args)
@@ -121,6 +127,7 @@ def install(watcher: Watcher, patches: Patches) -> None:
         patches.wrap(builder, method, access)
 
     def patch(module: ModuleType) -> None:
+        patches.wrap(module.InterpretedFunction, "run", run)
         patches.wrap(module.GridExecutor, "__call__", execute)
         patches.wrap(module.GridExecutor, "_init_args_hst", move_to_host)
         for method, kind in _METHODS.items():
@@ -128,3 +135,7 @@ def install(watcher: Watcher, patches: Patches) -> None:
                 watch(module.InterpreterBuilder, method, kind)
 
     patches.after_import("triton.runtime.interpreter", patch)
+    if watcher.simulated:
+        patches.after_import(
+            "triton.runtime.jit", lambda module: patches.wrap(module.JITFunction, "run", run)
+        )

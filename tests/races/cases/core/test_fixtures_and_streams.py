@@ -89,7 +89,8 @@ def test_ok_device_neutral_waits_by_the_host(wait):
 
 
 @pytest.mark.parametrize(
-    "read_back", [torch.nonzero, torch.Tensor.tolist, repr, torch.unique, lambda x: x[x > 0], lambda x: bool(x[0])]
+    "read_back",
+    [torch.nonzero, torch.Tensor.tolist, repr, torch.unique, lambda x: x[x > 0], lambda x: bool(x[0])],
 )
 def test_ok_reading_back_drains_the_stream(read_back):
     with torch.cuda.stream(torch.cuda.Stream()):

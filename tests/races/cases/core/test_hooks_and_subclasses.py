@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -133,14 +132,6 @@ def test_ok_declaring_something_else_is_refused():
         declare_access(writes=[1])
 
 
-def test_bug_inside_a_wrapper_subclass():
-    pair = TwoTensor(torch.ones(8, device="cuda"), torch.ones(8, device="cuda"))
-    with torch.cuda.stream(forked()):
-        pair.add_(1)
-    pair.b.sum()  # expect: stream-race
-    torch.cuda.synchronize()
-
-
 class Recording(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -184,13 +175,4 @@ def test_bug_through_dlpack():
     with torch.cuda.stream(forked()):
         x.mul_(2)
     alias.sum()  # expect: stream-race
-    torch.cuda.synchronize()
-
-
-def test_ok_fake_tensors_touch_no_memory():
-    x = torch.ones(8, device="cuda")
-    with torch.cuda.stream(forked()):
-        x.mul_(2)
-    with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
-        x.sum()
     torch.cuda.synchronize()

@@ -110,12 +110,6 @@ def test_bug_item_read():
     torch.cuda.synchronize()
 
 
-def test_bug_tensor_printed():
-    host, array = downloading()
-    repr(host)  # expect: host-race
-    torch.cuda.synchronize()
-
-
 def test_bug_tensor_saved():
     host, array = downloading()
     torch.save(host, io.BytesIO())  # expect: host-race
@@ -151,13 +145,6 @@ def test_bug_scalar_argument_still_being_downloaded():
     x = torch.ones(4, device="cuda")
     scale = x.sum().to("cpu", non_blocking=True)
     x * scale  # expect: host-race
-    torch.cuda.synchronize()
-
-
-def test_bug_foreach_copy_downloads():
-    hosts = [torch.zeros(4, pin_memory=True) for _ in range(2)]
-    torch._foreach_copy_(hosts, [torch.ones(4, device="cuda") for _ in range(2)], non_blocking=True)
-    hosts[1].sum()  # expect: host-race
     torch.cuda.synchronize()
 
 

@@ -34,7 +34,11 @@ def test_bug_inductor_kernel_races_with_its_neighbours():
         target.add_(source)
         return source.sin()
 
-    compiled, source, target = torch.compile(update), torch.ones(8, device="cuda"), torch.ones(8, device="cuda")
+    compiled, source, target = (
+        torch.compile(update),
+        torch.ones(8, device="cuda"),
+        torch.ones(8, device="cuda"),
+    )
     compiled(source, target)
     with torch.cuda.stream(forked()):
         result = compiled(source, target)
@@ -55,14 +59,14 @@ def overlapped(x, side, joins):
 
 def test_bug_stream_inside_a_compiled_function_is_not_joined():
     x = torch.ones(8, device="cuda")
-    y = torch.compile(overlapped, backend="eager")(x, torch.cuda.Stream(), False)
+    y = torch.compile(overlapped)(x, torch.cuda.Stream(), False)
     y.sum()  # expect: stream-race
     torch.cuda.synchronize()
 
 
 def test_ok_stream_inside_a_compiled_function_is_joined():
     x = torch.ones(8, device="cuda")
-    torch.compile(overlapped, backend="eager")(x, torch.cuda.Stream(), True).sum()
+    torch.compile(overlapped)(x, torch.cuda.Stream(), True).sum()
 
 
 @pytest.mark.parametrize("use", [lambda x: x.cpu().numpy() + 1, lambda x: (torch.cuda.Stream(), x + 1)[1]])
