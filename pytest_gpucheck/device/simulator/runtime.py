@@ -198,7 +198,7 @@ def install(devices: int, memory_bytes: int) -> None:
             "_nccl_version": lambda: _NCCL_VERSION,
             "_nccl_version_suffix": lambda: b"",
             "_cuda_tunableop_is_enabled": lambda: False,
-            # Attention always takes the math backend.
+            # Torch then keeps to the public attention function, and calls no kernel directly.
             "_can_use_flash_attention": lambda *parameters: False,
             "_can_use_mem_efficient_attention": lambda *parameters: False,
             "_can_use_cudnn_attention": lambda *parameters: False,

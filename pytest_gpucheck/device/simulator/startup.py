@@ -10,6 +10,7 @@ import torch
 from pytest_gpucheck.check import CannotStart
 from pytest_gpucheck.device import gaps
 from pytest_gpucheck.device.simulator import (
+    attention,
     comm,
     compiler,
     graphs,
@@ -26,7 +27,7 @@ from pytest_gpucheck.device.simulator.library import native
 from pytest_gpucheck.device.simulator.patching import cuda
 from pytest_gpucheck.imports import ImportWatcher
 
-_PARTS = (operators, streams, memory, history, graphs, comm, sharing, limits)
+_PARTS = (operators, attention, streams, memory, history, graphs, comm, sharing, limits)
 
 
 def start(devices: int, memory_bytes: int) -> str:

@@ -62,6 +62,20 @@ def test_attention_backends(backend):
     assert_close(actual.cpu(), F.scaled_dot_product_attention(q, q, q, is_causal=True))
 
 
+@pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"attn_mask": torch.eye(5, 7) > 0}])
+def test_fused_attention_matches_cpu(options):
+    inputs = [torch.randn(2, 3, length, 8) for length in (5, 7, 7)]
+
+    def run(device):
+        moved = [x.to(device).requires_grad_() for x in inputs]
+        extra = {name: x.to(device) if torch.is_tensor(x) else x for name, x in options.items()}
+        y = F.scaled_dot_product_attention(*moved, **extra)
+        assert "ScaledDotProduct" in y.grad_fn.name()
+        return y, torch.autograd.grad(y.sin().sum(), moved)
+
+    assert_close(run("cuda"), run("cpu"), check_device=False)
+
+
 @pytest.mark.parametrize("options", [{"foreach": False}, {}, {"fused": True}, {"capturable": True}], ids=str)
 def test_optimizer_with_autocast_and_scaler(options):
     torch.manual_seed(0)

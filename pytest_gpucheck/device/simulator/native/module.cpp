@@ -20,7 +20,7 @@ void install(int devices, size_t capacity, std::string gap_prefix) {
   forever<Gaps>().prefix = std::move(gap_prefix);
   install_backend();
   SetAllocator(kCPU, new LimitedCpuAllocator, 0);
-  choose_math_attention();
+  choose_attention_kernels();
   // DistributedDataParallel times itself with raw CUDA events; give it the CPU's timer.
   c10d::TimerRegistry()->Register(
       kCUDA, [](Device) { return c10d::TimerRegistry()->Create(kCPU, Device(kCPU)); }, REGISTRY_PREFERRED);

@@ -1,7 +1,9 @@
 // Registers a CUDA kernel for each operator, over torch's own where the build has them.
 #pragma once
+#include <ATen/Context.h>
 #include <ATen/SDPBackend.h>
 #include <ATen/native/transformers/attention.h>
+#include <ATen/ops/_fused_sdp_choice_native.h>
 #include <torch/library.h>
 
 #include "kernels.h"
@@ -82,9 +84,18 @@ inline void register_kernels(const std::vector<std::string>& names) {
   }
 }
 
-// Attention asks this stub, not the dispatcher, which kernel to use.
-inline void choose_math_attention() {
-  at::native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr([](auto...) { return int64_t(at::SDPBackend::math); });
+// Attention asks this stub, not the dispatcher, which kernel to use. Where the CPU would take its fused one, the
+// answer is the memory-efficient kernel, which attention.py provides.
+inline void choose_attention_kernels() {
+  at::native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr(
+      [](const Tensor& query, const Tensor& key, const Tensor& value, const std::optional<Tensor>& mask, double dropout,
+         bool is_causal, std::optional<double> scale, bool) {
+        auto& allowed = at::globalContext();
+        bool is_fused = allowed.userEnabledMemEfficientSDP() && allowed.userEnabledMathSDP() && query.scalar_type() != kDouble &&
+                        at::native::_fused_sdp_choice_cpp(query, key, value, mask, dropout, is_causal, scale, false) ==
+                            int64_t(at::SDPBackend::flash_attention);
+        return int64_t(is_fused ? at::SDPBackend::efficient_attention : at::SDPBackend::math);
+      });
 }
 
 }  // namespace simulator
