@@ -1,0 +1,1 @@
+"""Proves that the guards of compiled and exported code imply what was decided while tracing."""

@@ -1,0 +1,1 @@
+"""Decides obligations. Imports neither torch nor pytest."""

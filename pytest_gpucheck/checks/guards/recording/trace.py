@@ -1,0 +1,155 @@
+"""What was computed and decided under one of torch's shape environments, before any simplification."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+import torch.fx.traceback
+from torch._guards import TracingContext
+
+from pytest_gpucheck.checks.guards.obligation import Stack
+from pytest_gpucheck.sources import origin_of
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+SHADOW = "_gpucheck_shadow"  # The attribute of a SymNode.
+# Frames, innermost first, or the text that an FX node keeps of them.
+Place = tuple[tuple[str, int, str], ...] | str
+_DEEPEST_STACK = 6
+
+
+class Shadow:
+    """The meaning of a symbolic value. With no operation, `simplified` is all that is known of it."""
+
+    __slots__ = ("operands", "operation", "place", "simplified")
+
+    def __init__(self, operation: str, operands: tuple[Shadow, ...], simplified: Any, place: Place) -> None:
+        self.operation = operation
+        self.operands = operands
+        self.simplified = simplified  # A SymPy expression or a Python number.
+        self.place = place
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # Nothing of ours gets into a pickle or a deep copy.
+
+
+class Decision(NamedTuple):
+    subject: Shadow
+    outcome: bool | int | float
+    simplified: Any
+    place: Place
+    guarded: bool
+
+
+class Trace:
+    def __init__(self) -> None:
+        self.decisions: dict[tuple[Shadow, Any], Decision] = {}
+        self.computed: dict[Shadow, tuple[Any, bool]] = {}  # Its expression, and whether it is a size.
+        self.from_data: dict[Any, Place] = {}  # Where each data-dependent symbol was made.
+        self.cache_hits = 0  # Torch's count of them when the backend was called.
+        self._shadows: dict[tuple[Any, ...], Shadow] = {}
+        self._guards_seen = 0
+
+    def leaf(self, value: Any) -> Shadow:
+        key = (type(value), value)  # 1, 1.0 and True are equal.
+        if (shadow := self._shadows.get(key)) is None:
+            shadow = self._shadows[key] = Shadow("", (), value, ())
+        return shadow
+
+    def shadow_of(self, value: Any) -> Shadow:
+        """Of a SymNode, or of a Python number. One that torch built straight from SymPy is taken on trust."""
+        attributes = getattr(value, "__dict__", None)
+        if not attributes:
+            return self.leaf(value)
+        shadow: Shadow | None = attributes.get(SHADOW)
+        if shadow is None:
+            shadow = attributes[SHADOW] = self.leaf(value._expr if value.constant is None else value.constant)
+        return shadow
+
+    def operation(self, name: str, operands: tuple[Shadow, ...], simplified: Any) -> Shadow:
+        if (shadow := self._shadows.get((name, operands))) is None:
+            shadow = self._shadows[name, operands] = Shadow(name, operands, simplified, current_place())
+        return shadow
+
+    def decide(self, subject: Shadow, outcome: bool | int | float, simplified: Any, guards: int) -> None:
+        """`guards` is how many torch has by now."""
+        if (subject, outcome) not in self.decisions:
+            guarded = guards > self._guards_seen
+            self.decisions[subject, outcome] = Decision(
+                subject, outcome, simplified, current_place(), guarded
+            )
+        self._guards_seen = guards
+
+    def note_results(self, module: Any, key: str) -> None:
+        """Notes the sizes of a graph's tensors, and the numbers that its tensor operations are given."""
+        for value, is_size in _results(module, key):
+            shadow = getattr(value.node, SHADOW, None)
+            if shadow and shadow.operation and (is_size or shadow not in self.computed):
+                self.computed[shadow] = value.node._expr, is_size
+
+
+def _results(module: Any, key: str) -> Iterator[tuple[Any, bool]]:
+    for graph in (part.graph for part in module.modules() if isinstance(part, torch.fx.GraphModule)):
+        for node in graph.nodes:
+            value = node.meta.get(key)
+            if isinstance(value, SYMBOLIC):
+                if any(_uses_as_data(user, key) for user in node.users):
+                    yield value, False
+                continue
+            for tensor in value if isinstance(value, (tuple, list)) else (value,):
+                if isinstance(tensor, torch.Tensor) and not tensor.is_nested:
+                    yield from ((size, True) for size in tensor.shape if isinstance(size, torch.SymInt))
+
+
+def _uses_as_data(node: Any, key: str) -> bool:
+    return node.op == "output" or isinstance(node.meta.get(key), (torch.Tensor, tuple, list))
+
+
+def current_place() -> Place:
+    context = TracingContext.try_get()
+    if context and context.loc_in_frame:  # Dynamo reads the user's code, which is not on the real stack.
+        callers = [(f.filename, f.lineno or 0, f.name) for f in reversed(context.frame_summary_stack)]
+        return (context.loc_in_frame, *callers)
+    frames = []
+    frame: FrameType | None = sys._getframe(2)
+    while frame and len(frames) < _DEEPEST_STACK:
+        code = frame.f_code
+        origin = origin_of(code.co_filename)
+        if origin == "runner":
+            break
+        if origin == "user":
+            frames.append((code.co_filename, frame.f_lineno, code.co_name))
+        elif code.co_name == "run_node" and not frames and (text := _line_of_running_node()):
+            return text
+        frame = frame.f_back
+    return tuple(frames)
+
+
+def outermost_file() -> str:
+    """The user's file that pytest is running or importing."""
+    found = ""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        origin = origin_of(frame.f_code.co_filename)
+        if origin == "runner":
+            break
+        if origin == "user":
+            found = frame.f_code.co_filename
+    return found
+
+
+def _line_of_running_node() -> str:
+    """A backend that retraces a graph knows the user's line only from the node that it is at."""
+    return torch.fx.traceback.get_current_meta().get("stack_trace") or ""
+
+
+def user_frames(place: Place) -> Stack:
+    frames: Any = place
+    if isinstance(place, str):
+        lines = (line.strip().split(", ") for line in reversed(place.splitlines()))
+        heads = [parts for parts in lines if len(parts) == 3 and parts[0].startswith('File "')]
+        frames = [(file[6:-1], int(line[5:]), function[3:]) for file, line, function in heads]
+    return [frame for frame in frames if origin_of(frame[0]) == "user"][:_DEEPEST_STACK]
