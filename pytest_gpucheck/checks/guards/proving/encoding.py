@@ -17,12 +17,13 @@ from typing import Any, Literal, NamedTuple
 
 import z3
 
+from pytest_gpucheck.checks.guards.proving import grids
+from pytest_gpucheck.checks.guards.proving.grids import EXACT_INTEGERS, Grid
 from pytest_gpucheck.checks.guards.terms import FUNCTIONS, MATH_FUNCTIONS, Number, Unsupported
 
 Type = Literal["bool", "int", "float", "exact"]  # "exact" is a rational number that is never rounded.
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-_EXACT_INTEGERS = 2**53  # A float holds every integer up to this.
 _BITS = 64
 
 
@@ -32,6 +33,7 @@ class Value(NamedTuple):
     defined: tuple[Any, ...] = ()  # Python raises unless these hold.
     facts: tuple[Any, ...] = ()  # What is known of the unknown functions in it.
     constant: Number | None = None
+    grid: Grid | None = None
 
 
 def merged(groups: Sequence[tuple[Any, ...]]) -> tuple[Any, ...]:
@@ -45,18 +47,19 @@ def constant(number: Number) -> Value:
     if isinstance(number, bool):
         return Value(z3.BoolVal(number), "bool", constant=number)
     if isinstance(number, int):
-        return Value(z3.IntVal(number), "int", constant=number)
+        return Value(z3.IntVal(number), "int", constant=number, grid=grids.of_constant(number))
     if isinstance(number, Fraction):
         return Value(z3.RealVal(number), "exact", constant=number)
     if math.isnan(number):
         raise Unsupported("NaN")
     exact = Fraction(number) if math.isfinite(number) else 2**1024 * (1 if number > 0 else -1)
-    return Value(z3.RealVal(exact), "float", constant=number)
+    return Value(z3.RealVal(exact), "float", constant=number, grid=grids.of_constant(number))
 
 
-def variable(name: str, kind: Literal["int", "float"]) -> Value:
+def variable(name: str, kind: Literal["int", "float"], reach: int | None = None) -> Value:
+    """`reach` bounds an integer on both sides of zero. The caller must assert that it does."""
     if kind == "int":
-        return Value(z3.Int(name), "int")
+        return Value(z3.Int(name), "int", grid=None if reach is None else Grid(Fraction(reach), 1))
     real = z3.Real(name)
     return Value(real, "float", facts=(_unknown("rounded", [real], z3.RealSort()) == real,))
 
@@ -75,10 +78,18 @@ def apply(operation: str, operands: Sequence[Value]) -> Value:
             return result._replace(defined=defined)
         except (ArithmeticError, ValueError, TypeError):
             pass  # Encoded below, with the condition that fails.
-    step = _Operation()
+    grid = grids.of_result(operation, [operand.grid for operand in operands], operands[-1].constant)
+    if any(operand.type == "float" for operand in operands) and not all(map(_is_a_float, operands)):
+        grid = None  # An operand is rounded first.
+    step = _Operation(is_exact=bool(grid and grid.fits_a_float))
     expr, kind = step.encode(operation, list(operands))
     facts = merged([*(operand.facts for operand in operands), tuple(step.facts)])
-    return Value(expr, kind, merged([defined, tuple(step.defined)]), facts)
+    grid = grids.after_rounding(grid) if kind == "float" else grid
+    return Value(expr, kind, merged([defined, tuple(step.defined)]), facts, None, grid)
+
+
+def _is_a_float(value: Value) -> bool:
+    return value.type == "float" or bool(value.grid and value.grid.fits_a_float)
 
 
 def _choice(operation: str, operands: Sequence[Value]) -> Value:
@@ -143,7 +154,8 @@ def _half_to_even(real: Any) -> Any:
 class _Operation:
     """Encodes one operation, and collects its conditions and facts."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_exact: bool) -> None:
+        self._is_exact = is_exact  # Whether a float holds the result.
         self.defined: list[Any] = []
         self.facts: list[Any] = []
 
@@ -270,13 +282,20 @@ class _Operation:
     def _float_operation(self, operation: str, left: Value, right: Value) -> Any:
         a, b = self._float(left), self._float(right)
         match operation:
+            case "add" | "sub" | "mul" | "truediv" if self._is_exact:
+                return FUNCTIONS[operation](a, b)
+            case "truediv" if whole := _scaled_to_integers(left, right):
+                return self._true_division(*whole)
+            case "floordiv" if whole := _scaled_to_integers(left, right):
+                return z3.ToReal(_floor_division(whole[0].expr, whole[1]))
             case "add" | "sub" | "mul" | "truediv":
                 return self._rounded(FUNCTIONS[operation](a, b))
             case "floordiv":  # Python floors the exact quotient, not the rounded one.
                 floor = z3.ToReal(z3.ToInt(a / b))
                 return z3.If(z3.Abs(a / b) < 2**50, floor, self._nearly("floordiv", [a, b], a / b, 48))
             case "mod":
-                return self._rounded(a - b * z3.ToReal(z3.ToInt(a / b)))
+                rest = a - b * z3.ToReal(z3.ToInt(a / b))
+                return rest if self._is_exact else self._rounded(rest)
             case "pow":
                 power = _unknown("pow", [a, b], z3.RealSort())
                 self.defined.append(z3.Or(a > 0, z3.And(z3.IsInt(b), a < 0), z3.And(a == 0, b >= 0)))
@@ -297,7 +316,9 @@ class _Operation:
         if value.type == "exact":
             return self._rounded(value.expr)
         real = z3.ToReal(value.expr)
-        return z3.If(z3.Abs(value.expr) <= _EXACT_INTEGERS, real, self._nearly("rounded", [real], real, 53))
+        if _is_a_float(value):
+            return real
+        return z3.If(z3.Abs(value.expr) <= EXACT_INTEGERS, real, self._nearly("rounded", [real], real, 53))
 
     def _nearly(self, name: str, arguments: list[Any], exact: Any, bits: int) -> Any:
         result = _unknown(name, arguments, z3.RealSort())
@@ -314,11 +335,14 @@ class _Operation:
         return result
 
     def _true_division(self, a: Value, b: Value) -> Any:
-        result = self._rounded(z3.ToReal(a.expr) / z3.ToReal(b.expr))
+        exact = z3.ToReal(a.expr) / z3.ToReal(b.expr)
+        if self._is_exact:
+            return exact
+        result = self._rounded(exact)
         # A quotient that is not whole is at least 1/b from a whole number: more than rounding moves it.
         floor, divides = _floor_division(a.expr, b), _modulo(a.expr, b) == 0
         between = z3.And(z3.ToInt(result) == floor, (result == floor) == divides)
-        self.facts.append(z3.Implies(z3.And(z3.Abs(a.expr) < _EXACT_INTEGERS, b.expr != 0), between))
+        self.facts.append(z3.Implies(z3.And(z3.Abs(a.expr) < EXACT_INTEGERS, b.expr != 0), between))
         return result
 
     def _whole(self, operation: str, value: Value) -> Any:
@@ -357,6 +381,22 @@ class _Operation:
         elif name in ("sin", "cos", "tanh"):
             self.facts.append(z3.Abs(result) <= 1)
         return result
+
+
+def _scaled_to_integers(a: Value, b: Value) -> tuple[Value, Value] | None:
+    """Two integers with the same quotient, if they are small enough for it to be found exactly."""
+    if not (a.grid and b.grid and a.grid.fineness and b.grid.fineness):
+        return None
+    scale = max(a.grid.fineness, b.grid.fineness)
+    if max(a.grid.reach, b.grid.reach) * scale >= 2**50:
+        return None
+
+    def scaled(value: Value) -> Value:
+        if value.constant is not None:
+            return constant(int(value.constant * scale))
+        return Value(z3.simplify(z3.ToInt(_real(value.expr) * scale)), "int")
+
+    return scaled(a), scaled(b)
 
 
 def _masked(number: Any, mask: int) -> Any:

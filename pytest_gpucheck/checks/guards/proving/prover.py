@@ -32,7 +32,7 @@ class _Prover:
         self.original = original
         self.problem = with_definitions(original)
         self.replay = Replay(original, self.problem, budget)
-        self.solver = Solver(self.problem, budget)
+        self.solver = Solver(self.problem, [max(map(abs, ends)) for ends in self.replay.bounds], budget)
         self.refuted: Verdict | None = None  # The best counterexample so far.
 
     def decide(self) -> Verdict:

@@ -17,7 +17,7 @@ Values = list[Any]  # By variable.
 _INTEGER_OPERATIONS = {"int", "add", "sub", "mul", "floordiv", "mod", "neg", "min", "max", "same"}
 _MOST_POINTS = 100_000
 _COMBINATIONS_WHEN_SHRINKING = 4096
-_FAR = 2**128
+_FAR = 2**128  # Beyond any bound that the recorder states.
 
 
 def conjuncts(terms: Sequence[Term], roots: Sequence[int]) -> list[int]:
@@ -74,7 +74,7 @@ class Replay:
         self.problem = reduced
         self._premises = cone(reduced.terms, reduced.premises)
         self._positions = {term[1]: at for at, term in enumerate(original.terms) if term[0] == "var"}
-        self._bounds = self._read_bounds()
+        self.bounds = self._read_bounds()
 
     def admits(self, values: Values) -> bool:
         results = evaluate(self.problem.terms, self._premises, values)
@@ -106,7 +106,7 @@ class Replay:
         """A proof by trying every value, where the variables have few."""
         terms = self.problem.terms
         free = variables_in(terms, [goal])
-        spans = [self._bounds[number][1] - self._bounds[number][0] + 1 for number in free]
+        spans = [self.bounds[number][1] - self.bounds[number][0] + 1 for number in free]
         if any(self.problem.variables[n].type == "float" for n in free) or math.prod(spans) > _MOST_POINTS:
             return False
         premises = [p for p in self.problem.premises if set(variables_in(terms, [p])) <= set(free)]
@@ -154,7 +154,7 @@ class Replay:
         """The variable's values, nearest to zero first."""
         if self.problem.variables[number].type == "float":
             return (sign * step / 20 for step in itertools.count() for sign in (1, -1))
-        lowest, highest = self._bounds[number]
+        lowest, highest = self.bounds[number]
         up, down = range(max(lowest, 0), highest + 1), range(min(highest, -1), lowest - 1, -1)
         return (value for pair in itertools.zip_longest(up, down) for value in pair if value is not None)
 

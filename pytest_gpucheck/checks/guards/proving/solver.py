@@ -25,11 +25,11 @@ class Solver:
     A term whose step is proved is replaced by its simple form in everything built on it.
     """
 
-    def __init__(self, problem: Problem, budget: Budget) -> None:
+    def __init__(self, problem: Problem, reaches: Sequence[int], budget: Budget) -> None:
         self._problem = problem
         self._budget = budget
         self._steps = dict(problem.steps)
-        self._variables = [encoding.variable(f"v{i}", v.type) for i, v in enumerate(problem.variables)]
+        self._variables = [encoding.variable(f"v{i}", v.type, reaches[i]) for i, v in enumerate(problem.variables)]
         self._literal: dict[int, Value] = {}
         self._reduced: dict[int, Value] = {}
         self._answers: dict[int, tuple[Any, bool]] = {}  # The formula is kept, or Z3 would reuse its id.
