@@ -32,14 +32,23 @@ FLOATS = [
     *("round({f}, 1)", "round({f}, -1)", "math.sqrt({f})", "math.log2({i})", "(abs({f}) ** 0.5)"),
     *("math.sin({f})", "math.tanh({f})", "math.acos({f})", "({f} if {c} else {f})"),
 ]
-CONDITIONS = ["({i} < {i})", "({i} == {i})", "({i} <= {i} != {i})", "(not {i})", "({c} and {c})", "({c} or {c})"]
+CONDITIONS = [
+    "({i} < {i})",
+    "({i} == {i})",
+    "({i} <= {i} != {i})",
+    "(not {i})",
+    "({c} and {c})",
+    "({c} or {c})",
+]
 
 
 def random_text(generator, kind, depth, exact):
     if kind == "k" or (depth == 0 and kind == "i" and generator.random() < 0.3):
         return f"({generator.randint(-20, 20)})"
     if depth == 0:
-        return generator.choice({"i": "ab", "f": ["x", "0.1", "(-2.5)", "0.7", "3.0"], "c": ["(a > b)"]}[kind])
+        return generator.choice(
+            {"i": "ab", "f": ["x", "0.1", "(-2.5)", "0.7", "3.0"], "c": ["(a > b)"]}[kind]
+        )
     forms = {"i": EXACT if exact else EXACT + 3 * BOUNDED, "f": FLOATS, "c": CONDITIONS}[kind]
     head, *holes = generator.choice(forms).split("{")
     parts = (random_text(generator, hole[0], generator.randrange(depth), exact) + hole[2:] for hole in holes)
@@ -82,7 +91,11 @@ def examples(seed, exact, count):
     for _ in range(count):
         text = random_text(generator, generator.choice("iic" if exact else "iff"), 3, exact)
         scale = generator.choice([4, 40, 40, 1000] if exact else [4, 40, 2**31, 2**55])
-        values = [generator.randint(-scale, scale), generator.randint(-40, 40), generator.randint(-99, 99) / 10]
+        values = [
+            generator.randint(-scale, scale),
+            generator.randint(-40, 40),
+            generator.randint(-99, 99) / 10,
+        ]
         yield text, values, generator.choice([None, max(scale, 40)])
 
 

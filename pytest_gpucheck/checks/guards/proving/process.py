@@ -18,10 +18,15 @@ from pytest_gpucheck.checks.guards.proving.budget import TOO_SLOW, hard_limit
 
 MOST_BYTES = 4 * 2**30
 _BUSY_MACHINE = 8  # How much longer than its CPU time a prover may take on the clock.
-_PROGRAM = (
-    "import sys; sys.path[:] = sys.argv[2:]; "
-    "from pytest_gpucheck.checks.guards.proving.worker import serve; serve(int(sys.argv[1]))"
-)
+# The package's `__init__` imports the whole plugin, which would take as long as most proofs.
+_PROGRAM = """
+import sys
+_, most_bytes, folder, *sys.path = sys.argv
+sys.modules["pytest_gpucheck"] = package = type(sys)("pytest_gpucheck")
+package.__path__ = [folder]
+from pytest_gpucheck.checks.guards.proving.worker import serve
+serve(int(most_bytes))
+"""
 
 
 class ProverProcess:
@@ -55,7 +60,7 @@ class ProverProcess:
 
     def _start(self) -> subprocess.Popen[bytes]:
         # -S: start-up hooks, such as coverage's, have no business here. The path is given instead.
-        path = [*filter(None, sys.path), str(Path(pytest_gpucheck.__file__).parents[1])]
+        path = [str(Path(pytest_gpucheck.__file__).parent), *filter(None, sys.path)]
         return subprocess.Popen(
             [sys.executable, "-S", "-c", _PROGRAM, str(self._most_bytes), *path],
             bufsize=0,

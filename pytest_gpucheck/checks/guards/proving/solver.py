@@ -29,7 +29,9 @@ class Solver:
         self._problem = problem
         self._budget = budget
         self._steps = dict(problem.steps)
-        self._variables = [encoding.variable(f"v{i}", v.type, reaches[i]) for i, v in enumerate(problem.variables)]
+        self._variables = [
+            encoding.variable(f"v{i}", v.type, reaches[i]) for i, v in enumerate(problem.variables)
+        ]
         self._literal: dict[int, Value] = {}
         self._reduced: dict[int, Value] = {}
         self._answers: dict[int, tuple[Any, bool]] = {}  # The formula is kept, or Z3 would reuse its id.

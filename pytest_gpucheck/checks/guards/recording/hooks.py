@@ -72,12 +72,13 @@ class Hooks:
 
     def watch_shapes(self, shapes: Any) -> None:
         self._shapes = shapes
+        setattr(SymNode, SHADOW, None)  # It stays: another recorder may be running.
         for method, operation in {
             **_OPERATIONS,
             **({"xor": "ne"} if hasattr(SymNode, "xor") else {}),
         }.items():
-            self._after(SymNode, method, functools.partial(self._computed, operation))
-        self._after(SymNode, "sym_sum", lambda result, _, nodes: self._computed("sum", result, *nodes))
+            self._after_operation(method, operation)
+        self._after(SymNode, "sym_sum", self._summed)
         # These are rewritten before any SymNode sees them.
         self._after(torch.SymInt, "__round__", self._rounded)
         for number in (torch.SymInt, torch.SymFloat):
@@ -140,6 +141,22 @@ class Hooks:
 
         self._replace(owner, name, wrapper)
 
+    def _after_operation(self, name: str, operation: str) -> None:
+        original = getattr(SymNode, name)
+        _hide_from_dynamo(self._computed)
+
+        def wrapper(*operands: Any, **options: Any) -> Any:
+            result = original(*operands, **options)
+            # Under proxy tracing an operation runs twice, nested, and may return one of its operands.
+            if getattr(result, SHADOW, True) is None:
+                try:
+                    self._computed(operation, result, (*operands, *options.values()) if options else operands)
+                except Exception as error:
+                    self._complain(_describe(error))
+            return result
+
+        self._replace(SymNode, name, wrapper)
+
     def _after_if_known(self, name: str) -> None:
         """Torch's C++ asks these of every size that it touches, so the usual answer takes a short path."""
         original = getattr(SymNode, name)
@@ -163,19 +180,20 @@ class Hooks:
             self._shapes.uninteresting_files().add(__file__)
         return trace
 
-    def _computed(self, operation: str, result: Any, *operands: Any) -> None:
-        if type(result) is not SymNode or result.shape_env is None or result.constant is not None:
-            return
-        trace = self._trace(result.shape_env)
-        shadows = tuple([trace.shadow_of(operand) for operand in operands if operand is not None])
-        # Under proxy tracing an operation runs twice, nested, and may return one of its operands.
-        if result.__dict__.get(SHADOW) is None:
-            result.__dict__[SHADOW] = trace.operation(operation, shadows, result._expr)
+    def _computed(self, operation: str, node: Any, operands: Sequence[Any]) -> None:
+        if node.shape_env is not None and node.constant is None and node not in operands:
+            trace = self._trace(node.shape_env)
+            shadows = tuple([trace.shadow_of(operand) for operand in operands if operand is not None])
+            node._gpucheck_shadow = trace.operation(operation, shadows, node._expr)
+
+    def _summed(self, result: Any, _: Any, args: Sequence[Any]) -> None:
+        if type(result) is SymNode and result._gpucheck_shadow is None:  # type: ignore[attr-defined]
+            self._computed("sum", result, args)
 
     def _rewritten(self, operation: str, result: Any, *operands: Any) -> None:
         trace = self._trace(result.node.shape_env)
         shadows = tuple(trace.shadow_of(o.node if isinstance(o, SYMBOLIC) else o) for o in operands)
-        result.node.__dict__[SHADOW] = trace.operation(operation, shadows, result.node._expr)
+        result.node._gpucheck_shadow = trace.operation(operation, shadows, result.node._expr)
 
     def _floor_divided(self, result: Any, dividend: Any, divisor: Any) -> None:
         if isinstance(result, torch.SymFloat):
@@ -197,9 +215,9 @@ class Hooks:
 
     def _decided(self, outcome: Any, node: Any) -> None:
         env = node.shape_env
-        if node.constant is None and env is not None and not env._suppress_guards_tls():
+        if node.constant is None and env is not None:
             trace = self._trace(env)
-            trace.decide(trace.shadow_of(node), node.pytype(outcome), node._expr, len(env.guards))
+            trace.decide(trace.shadow_of(node), node.pytype(outcome), node._expr, env)
 
     def _evaluated(self, outcome: Any, env: Any, node: Any, *args: Any, **kwargs: Any) -> None:
         # With no hint, `guard_or_false` and its kin may answer by default, which promises nothing.
@@ -235,9 +253,9 @@ class Hooks:
     def _inductor_decided(self, outcome: bool | int, env: Any, expression: Any) -> None:
         symbols = getattr(expression, "free_symbols", None)
         # Other symbols are Inductor's own, such as loop counters.
-        if symbols and symbols <= env.var_to_range.keys() and not (env.frozen or env._suppress_guards_tls()):
+        if symbols and symbols <= env.var_to_range.keys() and not env.frozen:
             trace = self._trace(env)
-            trace.decide(trace.leaf(expression), outcome, expression, len(env.guards))
+            trace.decide(trace.leaf(expression), outcome, expression, env)
 
     def _compiled(self, _: None, manager: Any, builder: Any, guards: Sequence[Any], *rest: Any) -> None:
         output = manager.output_graph
@@ -282,5 +300,4 @@ def _is_fallback(outcome: Any, options: dict[str, Any]) -> bool:
 
 
 def _hide_from_dynamo(function: Any) -> None:
-    function = getattr(function, "func", function)
     never_compiled(getattr(function, "__func__", function), callees=True)

@@ -9,17 +9,20 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
+import torch.fx.interpreter
 import torch.fx.traceback
 from torch._guards import TracingContext
+from torch.fx.experimental.sym_node import SymNode
 
 from pytest_gpucheck.checks.guards.obligation import Stack
 from pytest_gpucheck.sources import origin_of
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-SHADOW = "_gpucheck_shadow"  # The attribute of a SymNode.
+SHADOW = "_gpucheck_shadow"  # The attribute of a SymNode; None on the class.
 # Frames, innermost first, or the text that an FX node keeps of them.
 Place = tuple[tuple[str, int, str], ...] | str
 _DEEPEST_STACK = 6
+_PASSED_OVER: set[str] = set()  # Files of libraries.
 
 
 class Shadow:
@@ -62,27 +65,26 @@ class Trace:
 
     def shadow_of(self, value: Any) -> Shadow:
         """Of a SymNode, or of a Python number. One that torch built straight from SymPy is taken on trust."""
-        attributes = getattr(value, "__dict__", None)
-        if not attributes:
+        if type(value) is not SymNode:
             return self.leaf(value)
-        shadow: Shadow | None = attributes.get(SHADOW)
+        node: Any = value
+        if node.constant is not None:
+            return self.leaf(node.constant)
+        shadow: Shadow | None = node._gpucheck_shadow
         if shadow is None:
-            shadow = attributes[SHADOW] = self.leaf(value._expr if value.constant is None else value.constant)
+            shadow = node._gpucheck_shadow = self.leaf(node._expr)
         return shadow
 
     def operation(self, name: str, operands: tuple[Shadow, ...], simplified: Any) -> Shadow:
         if (shadow := self._shadows.get((name, operands))) is None:
-            shadow = self._shadows[name, operands] = Shadow(name, operands, simplified, current_place())
+            shadow = self._shadows[name, operands] = Shadow(name, operands, simplified, current_place(1))
         return shadow
 
-    def decide(self, subject: Shadow, outcome: bool | int | float, simplified: Any, guards: int) -> None:
-        """`guards` is how many torch has by now."""
-        if (subject, outcome) not in self.decisions:
-            guarded = guards > self._guards_seen
-            self.decisions[subject, outcome] = Decision(
-                subject, outcome, simplified, current_place(), guarded
-            )
-        self._guards_seen = guards
+    def decide(self, subject: Shadow, outcome: bool | int | float, simplified: Any, env: Any) -> None:
+        if (subject, outcome) not in self.decisions and not env._suppress_guards_tls():
+            guarded, self._guards_seen = len(env.guards) > self._guards_seen, len(env.guards)
+            decision = Decision(subject, outcome, simplified, current_place(), guarded)
+            self.decisions[subject, outcome] = decision
 
     def note_results(self, module: Any, key: str) -> None:
         """Notes the sizes of a graph's tensors, and the numbers that its tensor operations are given."""
@@ -109,22 +111,27 @@ def _uses_as_data(node: Any, key: str) -> bool:
     return node.op == "output" or isinstance(node.meta.get(key), (torch.Tensor, tuple, list))
 
 
-def current_place() -> Place:
+def current_place(depth: int = _DEEPEST_STACK) -> Place:
     context = TracingContext.try_get()
     if context and context.loc_in_frame:  # Dynamo reads the user's code, which is not on the real stack.
-        callers = [(f.filename, f.lineno or 0, f.name) for f in reversed(context.frame_summary_stack)]
-        return (context.loc_in_frame, *callers)
+        callers = context.frame_summary_stack
+        return (context.loc_in_frame, *[(f.filename, f.lineno or 0, f.name) for f in reversed(callers)])
     frames = []
     frame: FrameType | None = sys._getframe(2)
-    while frame and len(frames) < _DEEPEST_STACK:
-        code = frame.f_code
-        origin = origin_of(code.co_filename)
-        if origin == "runner":
-            break
-        if origin == "user":
-            frames.append((code.co_filename, frame.f_lineno, code.co_name))
-        elif code.co_name == "run_node" and not frames and (text := _line_of_running_node()):
-            return text
+    while frame:  # This loop is most of what recording costs.
+        filename = frame.f_code.co_filename
+        if filename not in _PASSED_OVER:
+            origin = origin_of(filename)
+            if origin == "runner":
+                break
+            if origin == "user":
+                frames.append((filename, frame.f_lineno, frame.f_code.co_name))
+                if len(frames) == depth:
+                    break
+            elif filename != torch.fx.interpreter.__file__:
+                _PASSED_OVER.add(filename)
+            elif not frames:  # A backend is retracing a graph, whose nodes know the user's lines.
+                return torch.fx.traceback.get_current_meta().get("stack_trace") or ()
         frame = frame.f_back
     return tuple(frames)
 
@@ -139,11 +146,6 @@ def outermost_file() -> str:
         if origin == "user":
             found = frame.f_code.co_filename
     return found
-
-
-def _line_of_running_node() -> str:
-    """A backend that retraces a graph knows the user's line only from the node that it is at."""
-    return torch.fx.traceback.get_current_meta().get("stack_trace") or ""
 
 
 def user_frames(place: Place) -> Stack:
