@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from dataclasses import dataclass, field
 
 from pytest_gpucheck.checks.launches.lexer import ELSE, ENDIF, IF
@@ -72,6 +73,7 @@ class _Reader:
         self.groups: list[_Group] = []
         self.is_live = True
         self.conditions: frozenset[Fact] = frozenset()
+        self.tests: Counter[str] = Counter()
         self.defined: dict[str, list[MacroLine]] = {}
 
     def read(self) -> Directives:
@@ -86,6 +88,9 @@ class _Reader:
         self._copy(self.code[done:])
         if self.groups:
             raise Unreadable("an #if has no #endif")
+        # A condition that only one group tests says nothing about any other.
+        for offset, facts in self.result.facts.items():
+            self.result.facts[offset] = tuple(fact for fact in facts if self.tests[fact[0]] > 1)
         self.result.live, self.result.plain = "".join(self.live_pieces), "".join(self.plain_pieces)
         return self.result
 
@@ -130,6 +135,7 @@ class _Reader:
         if literal:
             group.settled = True
         else:
+            self.tests[condition] += 1
             facts = (*facts, (condition, holds))
             group.refuted = (*group.refuted[-MAX_NESTING:], (condition, not holds))
         self.result.facts[match.start()] = facts

@@ -46,7 +46,7 @@ def keep_whole_groups(tokens: Sequence[Token]) -> list[Token]:
             before = kept[edges[0] - 1].text if edges[0] else ""
             after = tokens[index + 1].text if index + 1 < len(tokens) else ""
             starts = before in _BOUNDARIES or before in (")", "else", "do") or before.isupper()
-            if starts and after != "else" and all(_is_whole(arm, after) for arm in arms):
+            if starts and (after != "else" or before == ")") and all(_is_whole(arm, after) for arm in arms):
                 kept.append(token)
             else:
                 kept[edges[0] :] = arms[0]

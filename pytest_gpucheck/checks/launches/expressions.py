@@ -48,9 +48,10 @@ class _ExpressionReader(StatementReader):
         self.lambdas: dict[str, Graph] = {}
         head = graph.definition.signature
         # A variable that is called is an object of its type, not a function of its name.
-        self.object_types = {parameter[-1]: "auto" for parameter in (head.parameters if head else ())}
+        self.object_types = dict.fromkeys(head.parameter_names if head else (), "auto")
         self.stored: list[tuple[Node, str]] = []  # Statuses in local variables.
         self.declared: dict[str, int] = {}  # Where each variable that may hold one was last declared.
+        self.read_anywhere: set[str] = set()
         self.read_in_lambdas: set[str] = set()
         self.variables = {
             use.name
@@ -62,7 +63,11 @@ class _ExpressionReader(StatementReader):
         self.block(0, len(self.code))
         self.go(self.graph.exit)
         for node, variable in self.stored:
-            self._settle(node, variable in self.read_in_lambdas or _is_read(node, variable))
+            self._settle(
+                node,
+                variable in self.read_in_lambdas
+                or (variable in self.read_anywhere and _is_read(node, variable)),
+            )
 
     def expression(self, start: int, end: int, statement: int = -1) -> None:
         texts, index = self.texts, start
@@ -194,6 +199,7 @@ class _ExpressionReader(StatementReader):
             self.go(self.node(Kind.WRITE, index))
         elif not self._is_dropped(use_of(self.code, index, index + 1, statement)):
             self.go(self.node(Kind.READ, index))
+            self.read_anywhere.add(name)
             if self.declared.get(name, -1) < self.body_start > 0:
                 self.read_in_lambdas.add(name)
 
@@ -201,6 +207,9 @@ class _ExpressionReader(StatementReader):
         texts, name = self.texts, self.texts[index]
         has_arguments = texts[opening] == "("
         past = self.code.after(opening) if has_arguments else index + 1
+        for at in range(index + 2, opening if self.wanted else 0):
+            if texts[at] in self.wanted:
+                self._event(Kind.CALL, at).call = Call(texts[at], is_template_argument=True)
         first_event = len(self.graph.events)
         if has_arguments:
             self._arguments(name, opening, statement)

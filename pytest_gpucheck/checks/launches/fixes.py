@@ -6,6 +6,7 @@ import bisect
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 
 from pytest_gpucheck.checks.launches import streams
 from pytest_gpucheck.checks.launches.directives import Include
@@ -92,12 +93,14 @@ class Fixer:
             raise Unsafe("HIP's name for the current stream differs between PyTorch versions")
         if stream.origin:
             raise Unsafe("the stream is held in a variable or macro, which other code may use")
-        for context in (site.definition, *self.program.contexts(site.definition)):
+        contexts = self.program.contexts(site.definition)
+        callers = (self.program.callers(self.program.body(context).graph) for context in contexts)
+        for context in chain([site.definition], contexts, (graph.definition for graph, _ in chain(*callers))):
             if call := self._stays_on_stream_0(context):
                 raise Unsafe(
                     f"`{context.name}` also calls {call}, which would stay on stream 0 and begin to race"
                 )
-        return Fix((_stream_edit(site, stream),), header, tuple(self.program.contexts(site.definition)))
+        return Fix((_stream_edit(site, stream),), header, tuple(contexts))
 
     def _header(self, site: Site, name: str) -> Header | None:
         """Raises `Unsafe` for whatever rules out both kinds of fix."""
@@ -129,7 +132,12 @@ class Fixer:
         anchors = [include for include, names in before if any(n.startswith(TORCH_FOLDERS) for n in names)]
         if not anchors:
             raise Unsafe("PyTorch's headers are included only in some builds, or only after the launch")
-        return Header(name, anchors[0])
+        anchor, code = anchors[0], self.file.directives.plain
+        for later in anchors[1:]:  # To the end of the first run of includes, where no namespace is open yet.
+            if code[anchor.end : later.end].strip():
+                break
+            anchor = later
+        return Header(name, anchor)
 
     @cached_property
     def _brought(self) -> list[tuple[Include, set[str]]]:
@@ -148,9 +156,9 @@ class Fixer:
     def _stays_on_stream_0(self, function: Definition) -> str:
         if function not in self._conflicts:
             # Its macros and helpers run as part of it.
-            parts = [function]
+            parts, view = [function], self.program.symbols.view(function.file)
             for word in sorted(function.words):
-                parts += [*self.view.macros(word), *self.view.functions(word)]
+                parts += [*view.macros(word), *(view.functions(word) if word in function.called else ())]
             self._conflicts[function] = next((call for part in parts for call in _work_on_stream_0(part)), "")
         return self._conflicts[function]
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import cached_property
 
 from pytest_gpucheck.checks.launches.directives import Fact
 from pytest_gpucheck.checks.launches.lexer import Token
@@ -49,6 +50,12 @@ class Graph:
     events: list[Node] = field(default_factory=list)  # Its launches, checks and calls.
     nested: list[Graph] = field(default_factory=list)
     lambda_uses: list[tuple[Graph, Node]] | None = None  # None if it is no named lambda.
+
+    @cached_property
+    def callers_key(self) -> Hashable:
+        """Equal for the specialisations of a template, since calls are matched by name."""
+        head = self.definition.signature
+        return (self.definition.file, head) if head and self.lambda_uses is None else self
 
     def family(self) -> Iterator[Graph]:
         yield self

@@ -77,9 +77,9 @@ def split_tokens(code: str) -> list[str]:
     return _TOKEN.findall(code)
 
 
-def words_of(text: str) -> set[str]:
+def words_of(text: str) -> frozenset[str]:
     """Several times faster than a regular expression, which matters since it reads the whole project."""
-    return set(text.encode("ascii", "replace").translate(_BLANK_PUNCTUATION * 2).decode().split())
+    return frozenset(text.encode("ascii", "replace").translate(_BLANK_PUNCTUATION * 2).decode().split())
 
 
 def is_name(text: str) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from pytest_gpucheck.checks.launches.lexer import is_name, split_tokens, words_of
 from pytest_gpucheck.checks.launches.limits import MAX_NESTING, TOO_DEEP, Unreadable
@@ -30,6 +31,11 @@ class Signature:
     def takes(self, count: int) -> bool:
         """Fewer may do, since default arguments stand in a declaration elsewhere."""
         return count <= len(self.parameters) or self.is_functor or any("..." in p for p in self.parameters)
+
+    @property
+    def parameter_names(self) -> list[str]:
+        """The name stands last, or before a default value, an array's size or a function pointer's `)`."""
+        return [next((a for a, b in pairwise(p) if b in ("=", "[", ")")), p[-1]) for p in self.parameters]
 
     @property
     def is_functor(self) -> bool:

@@ -10,8 +10,11 @@ from pytest_gpucheck.checks.launches import vocabulary
 from pytest_gpucheck.checks.launches.expressions import read_body
 from pytest_gpucheck.checks.launches.graph import Body, Graph, Kind, Node
 from pytest_gpucheck.checks.launches.limits import MAX_CALL_DEPTH, TOO_MANY_CALLS, Unreadable
+from pytest_gpucheck.checks.launches.outline import Signature
 from pytest_gpucheck.checks.launches.source import Definition
-from pytest_gpucheck.checks.launches.symbols import Call, Symbols
+from pytest_gpucheck.checks.launches.symbols import Call, Callees, Symbols
+
+CallSite = tuple[Graph, Node]
 
 
 @dataclass
@@ -47,9 +50,8 @@ class Program:
         self.symbols = symbols
         self.project = symbols.project
         self._bodies: dict[tuple[Definition, frozenset[str]], Body | str] = {}
-        self._effects: dict[Node | Graph, Effect] = {}
+        self._effects: dict[Node | Graph | Callees, Effect] = {}
         self._open: list[Graph] = []
-        self._known_calls: dict[tuple[Definition, Definition], list[tuple[Graph, Node]]] = {}
         self._contexts: dict[Definition, dict[Definition, frozenset[str]]] = {}
         self._holds_check: dict[Definition, bool] = {}
 
@@ -86,65 +88,76 @@ class Program:
         for file in dict.fromkeys([macro.file, *self.project.mentioning(macro.name)]):
             if macro.file not in self.project.view(file):
                 continue
-            for user in file.users.get(macro.name, ()):
-                in_force = (
-                    user.spans[-1][1] > macro.macro.start and user.spans[0][0] < macro.macro.undefined_at
-                )
-                if user.name != macro.name or not user.macro:
-                    users += [user] * (file is not macro.file or bool(user.macro) or in_force)
+            span = (macro.macro.start, macro.macro.undefined_at) if file is macro.file else (0, float("inf"))
+            users += file.users_between(macro.name, *span)
             if file.problem:
                 raise Unreadable(f"it is used in {file.path.name}, and {file.problem}")
         return users
 
-    def callers(self, graph: Graph) -> Iterator[tuple[Graph, Node]]:
+    def callers(self, graph: Graph) -> Iterator[CallSite]:
         """Found only as they are asked for, since the first often settles the matter."""
-        function = graph.definition
+        function, head = graph.definition, graph.definition.signature
         if graph.lambda_uses is not None:
             yield from graph.lambda_uses
-        elif function.signature and not function.name.startswith(vocabulary.BINDING_BLOCKS):
-            for file in dict.fromkeys([function.file, *self.project.mentioning(function.name)]):
-                if function.signature.is_private and function.file not in self.project.view(file):
-                    continue
-                for user in file.users.get(function.name, ()):
-                    if user is not function and (user is not file.file_scope or self._has_statements(user)):
-                        for context, macros in self.contexts(user).items():
-                            yield from self._calls(function, context, macros)
-                if file.problem:
-                    raise Unreadable(f"it is used in {file.path.name}, and {file.problem}")
+        if graph.lambda_uses is not None or not head or function.name.startswith(vocabulary.BINDING_BLOCKS):
+            return
+        searches = [self._calls(function, head)]
+        if head.is_member and head.scopes:
+            # A template may call it as `Policy::run()`, or any file through a base class.
+            as_policy = self._mentions(function, head.scopes[-1], in_view_only=True)
+            searches.append(use for use, call in as_policy if call.is_template_argument)
+            by_name = self._mentions(function, function.name, in_view_only=False)
+            searches.append(
+                use for use, call in by_name if call.on_object and head.takes(call.arguments or 0)
+            )
+        for search in searches:
+            if first := next(search, None):
+                yield first
+                yield from search
+                return
 
-    def _calls(
-        self, function: Definition, context: Definition, macros: frozenset[str]
-    ) -> list[tuple[Graph, Node]]:
-        if (key := (function, context)) not in self._known_calls:
-            try:
-                uses = self._uses(context, function.name, macros)
-            except Unreadable as error:
-                raise Unreadable(f"its caller in {context.file.path.name} cannot be read: {error}") from None
-            view = self.symbols.view(context.file)
-            self._known_calls[key] = [
-                (graph, node)
-                for graph, node in uses
-                if node.call and function in view.callees(node.call, graph.definition, also=function)
-            ]
-        return self._known_calls[key]
+    def _calls(self, function: Definition, head: Signature) -> Iterator[CallSite]:
+        for (graph, node), call in self._mentions(function, function.name, head.is_private):
+            if (
+                function
+                in self.symbols.view(graph.definition.file)
+                .callees(call, graph.definition, also=function)
+                .functions
+            ):
+                yield graph, node
+
+    def _mentions(
+        self, function: Definition, name: str, in_view_only: bool
+    ) -> Iterator[tuple[CallSite, Call]]:
+        for file in dict.fromkeys([function.file, *self.project.mentioning(name)]):
+            if in_view_only and function.file not in self.project.view(file):
+                continue
+            for user in file.users.get(name, ()):
+                if user is function or (user is file.file_scope and not self._has_statements(user)):
+                    continue
+                for context, macros in self.contexts(user).items():
+                    try:
+                        uses = self._uses(context, name, macros)
+                    except Unreadable as error:
+                        raise Unreadable(
+                            f"its caller in {context.file.path.name} cannot be read: {error}"
+                        ) from None
+                    yield from ((use, use[1].call) for use in uses if use[1].call)
+            if file.problem:
+                raise Unreadable(f"it is used in {file.path.name}, and {file.problem}")
 
     def _has_statements(self, file_scope: Definition) -> bool:
         """Most files have only declarations outside their functions, and those need no parsing."""
         return not file_scope.words.isdisjoint(vocabulary.LAUNCHES | vocabulary.STATUS_NAMES)
 
-    def _uses(self, context: Definition, name: str, macros: frozenset[str]) -> list[tuple[Graph, Node]]:
-        if calls := self.body(context).calls.get(name):
+    def _uses(self, context: Definition, name: str, macros: frozenset[str]) -> list[CallSite]:
+        if context.name.startswith(vocabulary.BINDING_BLOCKS):  # One parse serves its hundreds of names.
+            macros = context.words
+        elif calls := self.body(context).calls.get(name):
             return calls
-        if context.name.startswith(vocabulary.BINDING_BLOCKS):
-            graph = self.body(context).graph
-            token = next((token for token in context.tokens if token.text == name), graph.exit.token)
-            return [(graph, Node(Kind.CALL, token, 0, next=[graph.exit], call=Call(name)))]
         # Either a macro hides the call, or the function is handed on, to be called through a pointer.
-        uses = self.body(context, macros | {name}).calls.get(name, [])
-        head = context.signature
-        is_variable = bool(head and any(name in parameter for parameter in head.parameters)) or _declares(
-            context, name
-        )
+        uses = self.body(context, macros if name in macros else macros | {name}).calls.get(name, [])
+        is_variable = name in context.variables
         return [
             (graph, node)
             for graph, node in uses
@@ -180,19 +193,24 @@ class Program:
             return _CHECKS
         if not view.leads(call.name, "anything"):
             return _NOTHING
-        if callees := view.callees(call, graph.definition):
-            total = Effect()
-            for callee in callees:
-                effect = self._effect_of(self.body(callee).graph)
-                total.passes |= effect.passes
-                total.absorb(effect, in_branch=False)
-            return total
+        if (callees := view.callees(call, graph.definition)).functions:
+            return self._effect_of_any(callees)
         macros = [found for found in view.linked(call.name) if found.macro]
         return (
             _CHECKS
             if node.has_plain_arguments and macros and all(map(self.holds_check, macros))
             else _NOTHING
         )
+
+    def _effect_of_any(self, callees: Callees) -> Effect:
+        if callees not in self._effects:
+            total = Effect()
+            for callee in callees.functions:
+                effect = self._effect_of(self.body(callee).graph)
+                total.passes |= effect.passes
+                total.absorb(effect, in_branch=False)
+            self._effects[callees] = total
+        return self._effects[callees]
 
     def _wraps_launch(self, graph: Graph, node: Node) -> bool:
         view = self.symbols.view(graph.definition.file)
@@ -256,12 +274,3 @@ class Program:
                 queue += fresh
         self._effects[graph] = total
         return total
-
-
-def _declares(function: Definition, name: str) -> bool:
-    tokens = function.tokens
-    return any(
-        (token.text == name and before.text.isidentifier() and before.text != "return")
-        or (token.text == name and after.text == "=")
-        for before, token, after in zip(tokens, tokens[1:], tokens[2:], strict=False)
-    )

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from pytest_gpucheck.checks.launches.expansion import keep_whole_groups
-from pytest_gpucheck.checks.launches.lexer import CHEVRONS, CLOSERS, MARKERS, Token, Tokens, is_name
+from pytest_gpucheck.checks.launches.lexer import CHEVRONS, CLOSERS, MARKERS, OPENERS, Token, Tokens, is_name
 from pytest_gpucheck.checks.launches.source import Definition, SourceFile
 from pytest_gpucheck.checks.launches.syntax import LaunchSyntax, read_launch
 from pytest_gpucheck.checks.launches.vocabulary import LAUNCH_CALLS
@@ -25,6 +25,19 @@ class Written(Tokens):
         super().__init__(keep_whole_groups(definition.tokens))
         self.definition = definition
         self.index_at = {token.start: index for index, token in enumerate(self.tokens)}
+        self.default_streams: dict[str, dict[int, int]] = {}  # What is known of each variable.
+
+    @cached_property
+    def enclosing(self) -> list[int]:
+        """For each token, the innermost bracket that is open there, or -1."""
+        enclosing, opened = [], [-1]
+        for index, text in enumerate(self.texts):
+            if text in CLOSERS:
+                opened.pop()
+            enclosing.append(opened[-1])
+            if text in OPENERS:
+                opened.append(index)
+        return enclosing
 
     @cached_property
     def places(self) -> dict[str, list[int]]:

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 
 from pytest_gpucheck.checks.launches import lexer, text
@@ -38,9 +39,21 @@ class Definition:
         return [token for span in self.spans for token in lexer.tokenize(self.code, *span, self.file)]
 
     @cached_property
-    def words(self) -> set[str]:
+    def words(self) -> frozenset[str]:
         body = " ".join(self.code[start:end] for start, end in self.spans)
-        return lexer.words_of(body) | ({CHEVRONS} if CHEVRONS in body else set())
+        words = lexer.words_of(body)
+        return words | {CHEVRONS} if CHEVRONS in body else words
+
+    @cached_property
+    def variables(self) -> set[str]:
+        """Roughly, the names that it declares or assigns."""
+        names = set(self.signature.parameter_names if self.signature else ())
+        for before, token in pairwise(token.text for token in self.tokens):
+            if token == "=":
+                names.add(before)
+            elif before.isidentifier() and before not in ("return", "else"):
+                names.add(token)
+        return names
 
     @cached_property
     def called(self) -> set[str]:
@@ -111,10 +124,18 @@ class SourceFile:
     def users(self) -> dict[str, list[Definition]]:
         """The definitions that mention each word."""
         users = defaultdict(list)
-        for definition in (*self.macros, *self.functions, self.file_scope):
+        for definition in (*self.functions, self.file_scope, *self.macros):
             for word in definition.words:
                 users[word].append(definition)
         return users
+
+    def users_between(self, word: str, start: float, end: float) -> list[Definition]:
+        """Of the functions, only those that overlap the span. A macro's body is read wherever it is used."""
+        users = self.users.get(word, [])
+        functions = bisect.bisect(users, False, key=lambda user: not user.signature)
+        first = bisect.bisect(users, start, hi=functions, key=lambda user: user.spans[0][1])
+        last = bisect.bisect(users, end, hi=functions, key=lambda user: user.spans[0][0])
+        return users[first:last] + [user for user in users[functions:] if user.name != word]
 
     @cached_property
     def launch_aliases(self) -> dict[str, str]:

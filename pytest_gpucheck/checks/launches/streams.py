@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from pytest_gpucheck.checks.launches.lexer import CHEVRONS, CLOSERS, Token, Tokens, is_name
+from pytest_gpucheck.checks.launches.lexer import CHEVRONS, IF, Token, Tokens, is_name
 from pytest_gpucheck.checks.launches.sites import Site, Written
 from pytest_gpucheck.checks.launches.source import Definition
 from pytest_gpucheck.checks.launches.symbols import View
@@ -105,29 +105,55 @@ def is_default(code: Tokens, value: range) -> bool:
 
 def _default_origin(code: Written, index: int, view: View) -> Token | None:
     """Where the name at `index` was made the default stream for good."""
-    texts, name = code.texts, code.texts[index]
+    name = code.texts[index]
     if macros := view.macros(name):
         is_literal = all(len(m.tokens) == 1 and _DEFAULT.fullmatch(m.tokens[0].text) for m in macros)
         return macros[0].tokens[0] if is_literal else None
-    places = [at for at in code.places[name] if texts[at - 1] not in (".", "->", "::")]
-    declarations = [at for at in places if at < index and _is_declared(code, at)]
-    declaration = next((at for at in reversed(declarations) if _reaches(code, at, index)), None)
+    if name not in code.default_streams:
+        code.default_streams[name] = _default_uses(code, name, view)
+    declaration = code.default_streams[name].get(index)
+    return None if declaration is None else code.tokens[declaration]
+
+
+def _default_uses(code: Written, name: str, view: View) -> dict[int, int]:
+    """Where the name is a local that only ever holds the default stream, with its declaration."""
+    declarations: dict[int, int] = {}
+    scopes: list[tuple[int, int]] = []  # A declaration, and where it ends.
+    for at in code.places[name]:
+        if code.texts[at - 1] in (".", "->", "::"):
+            continue
+        while scopes and scopes[-1][1] < at:
+            scopes.pop()
+        if _is_declared(code, at):
+            scopes.append((at, _scope_end(code, at)))
+        elif scopes:
+            declarations[at] = scopes[-1][0]
+    default = {
+        declaration for declaration in set(declarations.values()) if _starts_as_default(code, declaration)
+    }
+    default -= {
+        found for at, found in declarations.items() if found in default and _may_change(code, at, view)
+    }
+    return {at: declaration for at, declaration in declarations.items() if declaration in default}
+
+
+def _starts_as_default(code: Written, declaration: int) -> bool:
+    texts, opening = code.texts, code.enclosing[declaration]
+    is_global = code.definition is code.definition.file.file_scope
     if (
-        declaration is None
+        is_global
         or "&" in texts[declaration - 1]
-        or code.definition is code.definition.file.file_scope
+        or (texts[opening] == "(" and texts[code.partner[opening] + 1] == "{")
     ):
-        return None
+        return False  # The last is a lambda's parameter.
     if texts[declaration + 1] == "=":
-        end = code.find(";", declaration, len(code))
-        value = (code.arguments(declaration + 2, end) or [range(0)])[0]
-    else:
-        value = range(declaration + 1, code.after(declaration + 1))
-    if len(value) < 2 - (texts[declaration + 1] == "=") or not is_default(code, value):
-        return None
-    if any(_may_change(code, at, view) for at in places if at > declaration and not _is_declared(code, at)):
-        return None
-    return code.tokens[declaration]
+        values = code.arguments(
+            declaration + 2, code.find(";", declaration, code.partner.get(opening, len(code)))
+        )
+        return bool(values) and is_default(code, values[0])
+    return texts[declaration + 1] in ("(", "{") and is_default(
+        code, range(declaration + 1, code.after(declaration + 1))
+    )
 
 
 def _is_declared(code: Tokens, index: int) -> bool:
@@ -137,15 +163,16 @@ def _is_declared(code: Tokens, index: int) -> bool:
     )
 
 
-def _reaches(code: Tokens, declaration: int, use: int) -> bool:
-    """Whether the declaration's block holds the use. A lambda's parameter holds for the body after it."""
-    at = declaration
-    while at < use and code.texts[at] not in CLOSERS:
-        at = code.after(at)
-    return at >= use or (code.texts[at : at + 2] == [")", "{"] and code.partner[at + 1] > use)
+def _scope_end(code: Written, declaration: int) -> int:
+    opening = code.enclosing[declaration]
+    while code.texts[opening] == IF:
+        opening = code.enclosing[opening]
+    end = code.partner.get(opening, len(code))
+    # A lambda's parameter holds for the body after it.
+    return code.partner[end + 1] if code.texts[end : end + 2] == [")", "{"] else end
 
 
-def _may_change(code: Tokens, index: int, view: View) -> bool:
+def _may_change(code: Written, index: int, view: View) -> bool:
     texts = code.texts
     if (
         texts[index + 1] == "="
@@ -155,10 +182,7 @@ def _may_change(code: Tokens, index: int, view: View) -> bool:
         return True
     if texts[index - 1] not in ("(", ",") or texts[index + 1] not in (")", ","):
         return False
-    closing = index
-    while texts[closing] and texts[closing] not in CLOSERS and texts[closing] != ";":
-        closing = code.after(closing)
-    callee = texts[code.partner[closing] - 1] if texts[closing] == ")" else ""
+    callee = texts[code.enclosing[index] - 1]
     if not is_name(callee):
         return False
     by_reference = (

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import bisect
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from pytest_gpucheck.checks.launches import vocabulary
 from pytest_gpucheck.checks.launches.folders import HOST_SUFFIXES
+from pytest_gpucheck.checks.launches.lexer import words_of
+from pytest_gpucheck.checks.launches.limits import MAX_NESTING
 from pytest_gpucheck.checks.launches.project import Project
 from pytest_gpucheck.checks.launches.source import Definition, SourceFile
 
 Goal = Literal["launch", "anything"]
 _ENDS_PATHS = vocabulary.NEVER_RETURNS | {"throw"}
-_MAY_AVOID_THEM = frozenset(("if", "switch", "for", "return", "catch"))
+_EVENTS = vocabulary.LAUNCHES | vocabulary.STATUS_NAMES
+_MAY_AVOID_THEM = words_of("if switch for while return try break continue goto") | {"?", "&&", "||", "["}
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,12 @@ class Call:
     qualifier: str = ""
     on_object: bool = False
     arguments: int | None = None  # None where the name is only mentioned.
+    is_template_argument: bool = False
+
+
+@dataclass(eq=False)
+class Callees:
+    functions: dict[Definition, None]  # An ordered set.
 
 
 class Symbols:
@@ -68,6 +78,17 @@ def _position(definition: Definition) -> tuple[str, int]:
     return str(definition.file.path), definition.spans[0][0]
 
 
+def _always_ends_paths(definition: Definition) -> bool:
+    if definition.words.isdisjoint(_ENDS_PATHS) or not definition.words.isdisjoint(_EVENTS):
+        return False
+    parentheses = 0
+    for token in definition.tokens:
+        if token.text in _ENDS_PATHS or token.text in _MAY_AVOID_THEM:
+            return token.text in _ENDS_PATHS and not parentheses
+        parentheses += (token.text == "(") - (token.text == ")")
+    return False
+
+
 class View:
     def __init__(self, symbols: Symbols, file: SourceFile) -> None:
         self.symbols = symbols
@@ -76,6 +97,9 @@ class View:
         self._macros: dict[str, list[Definition]] = {}
         self._functions: dict[str, list[Definition]] = {}
         self._linked: dict[str, list[Definition]] = {}
+        self._own_and_other_macros: dict[str, tuple[list[Definition], list[Definition]]] = {}
+        self._callees: dict[Hashable, Callees] = {}
+        self._never_returns: dict[str, bool] = {}
         self._leads: dict[tuple[str, Goal], bool] = {}
 
     def macros(self, name: str) -> Sequence[Definition]:
@@ -90,24 +114,25 @@ class View:
 
     def macros_at(self, name: str, offset: int) -> Sequence[Definition]:
         """The definitions that may be in force at a place in the file."""
-        found = self.macros(name)
-        own = [
-            m
-            for m in found
-            if m.file is self.file and m.macro and m.macro.start <= offset < m.macro.undefined_at
-        ]
-        others = [m for m in found if m.file is not self.file]
+        if name not in self._own_and_other_macros:
+            found = self.macros(name)
+            others = [m for m in found if m.file is not self.file]
+            lasting = [m for m in others if m.macro and m.macro.undefined_at == float("inf")]
+            self._own_and_other_macros[name] = [m for m in found if m.file is self.file], lasting or others
+        own, others = self._own_and_other_macros[name]
+        if not own:
+            return others
         here = self.file.conditions_at(offset)
-        certain = [m for m in own if self.file.conditions_at(m.spans[0][0]) <= here]
-        if certain:
-            return own[own.index(certain[-1]) :]
-        possible = [
-            m for m in own if not any((c, not v) in here for c, v in self.file.conditions_at(m.spans[0][0]))
-        ]
-        return [
-            *possible,
-            *([m for m in others if m.macro and m.macro.undefined_at == float("inf")] or others),
-        ]
+        in_force: list[Definition] = []
+        count = bisect.bisect(own, offset, key=lambda macro: macro.spans[0][0])
+        for macro in reversed(own[max(0, count - MAX_NESTING) : count]):
+            conditions = self.file.conditions_at(macro.spans[0][0])
+            is_excluded = any((condition, not holds) in here for condition, holds in conditions)
+            if macro.macro and offset < macro.macro.undefined_at and not is_excluded:
+                in_force.insert(0, macro)
+                if conditions <= here:  # It is certain, so it hides all before it.
+                    return in_force
+        return [*in_force, *others]
 
     def functions(self, name: str) -> Sequence[Definition]:
         if name not in self.symbols.functions:
@@ -132,9 +157,25 @@ class View:
     def defines(self, name: str) -> bool:
         return bool(self.macros(name) or self.functions(name))
 
-    def callees(self, call: Call, caller: Definition, also: Definition | None = None) -> list[Definition]:
+    def callees(self, call: Call, caller: Definition, also: Definition | None = None) -> Callees:
         """The functions that a call may mean. `also` is a candidate that the indexes may not know."""
-        candidates = [*self.functions(call.name), *self.linked(call.name), *filter(None, [also])]
+        key = (
+            call,
+            caller.signature.scopes if caller.signature else (),
+            caller if caller.name == call.name else None,
+        )
+        if key not in self._callees:
+            self._callees[key] = self._choose(
+                call, caller, [*self.functions(call.name), *self.linked(call.name)]
+            )
+        known = self._callees[key]
+        return (
+            known
+            if not also or also in known.functions
+            else self._choose(call, caller, [*known.functions, also])
+        )
+
+    def _choose(self, call: Call, caller: Definition, candidates: list[Definition]) -> Callees:
         heads = {
             function: head
             for function in candidates
@@ -156,7 +197,7 @@ class View:
             lambda f: not (call.qualifier or call.on_object) and heads[f].scopes == own_scopes,
         ):
             found = list(filter(preferred, found)) or found
-        return found
+        return Callees(dict.fromkeys(found))
 
     def leads(self, name: str, goal: Goal, is_called: bool = True) -> bool:
         """Whether the name may, through any macros and functions, launch; or matter to a launch at all."""
@@ -167,11 +208,10 @@ class View:
         return self._leads[name, goal]
 
     def never_returns(self, name: str) -> bool:
-        definitions = self.macros(name) or self.functions(name)
-        return bool(definitions) and all(
-            not found.words.isdisjoint(_ENDS_PATHS) and found.words.isdisjoint(_MAY_AVOID_THEM)
-            for found in definitions
-        )
+        if name not in self._never_returns:
+            definitions = self.macros(name) or self.functions(name)
+            self._never_returns[name] = bool(definitions) and all(map(_always_ends_paths, definitions))
+        return self._never_returns[name]
 
     def _is_goal(self, word: str, goal: Goal) -> bool:
         return word in vocabulary.LAUNCHES or (

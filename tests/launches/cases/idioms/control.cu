@@ -50,6 +50,7 @@ void two_loops(int n) { while (n--) a<<<1, 1>>>(); while (n++) b<<<1, 1>>>(); se
 void choice(int n) { n ? a<<<1, 1>>>() : b<<<1, 1>>>(); settle(); }
 void chain(int n) { if (n == 1) a<<<1, 1>>>(); else if (n == 2) b<<<1, 1>>>(); else FAIL("n"); settle(); }
 void failing_arm(int n) { k<<<1, 1>>>(); if (n) settle(); else FAIL("n"); }
+void may_not_fail(int n) { k<<<1, 1>>>(); REQUIRE(n); }  // expect: unchecked-launch
 void torch_failure(int n) { k<<<1, 1>>>(); if (n) { TORCH_CHECK(false, "n"); return; } settle(); }
 void torch_condition(int n) { k<<<1, 1>>>(); TORCH_CHECK(n, "n"); }  // expect: unchecked-launch
 void exits(int n) { k<<<1, 1>>>(); if (n) { std::exit(1); return; } settle(); }

@@ -136,3 +136,10 @@ TEST(Suite, Name) { k<<<1, 1>>>(); ASSERT_EQ(cudaGetLastError(), cudaSuccess); }
 TEST(Suite, Other) { k<<<1, 1>>>(); }  // expect: unchecked-launch
 auto at_file_scope = [](int n) { k<<<n, 1>>>(); };
 extern "C" { void exported() { at_file_scope(1); settle(); } }
+
+template <int N> struct Policy { static void apply(int n) { k<N><<<n, 1>>>(); } };
+void with_policy(int n) { dispatch_width<Policy, 1, 8>(n); settle(); }
+struct Derived : Layer { void propagate(int n) override { k<<<n, 1>>>(); } };
+struct Scoped { Scoped(int n) { k<<<n, 1>>>(); } };
+void constructs() { Scoped scoped(1); settle(); }
+void callback(void (*second_half)()) { k<<<1, 1>>>(); second_half(); settle(); }

@@ -11,6 +11,7 @@ void five() { followed_by_another(1, s); checked_by_its_caller(1, s); C10_CUDA_K
 void six() { private_namesake(1, s); C10_CUDA_KERNEL_LAUNCH_CHECK(); }
 void forward(int n, cudaStream_t s) { gpu::forward(n, s); C10_CUDA_KERNEL_LAUNCH_CHECK(); }
 void seven() { forward(1, s); TORCH_CHECK(returns_no_status(s) == 0); }
+void eight(Layer* layer) { layer->propagate(1); C10_CUDA_KERNEL_LAUNCH_CHECK(); }
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
   m.def("two", &two);

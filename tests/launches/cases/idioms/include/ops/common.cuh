@@ -20,6 +20,7 @@ inline void gpuAssert(cudaError_t code, const char* file, int line, bool fatal =
 #define SWALLOW(call) do { cudaError_t unused = (call); (void)unused; } while (0)
 #define DISCARD(call) call
 #define DISCARD_TOO DISCARD
+#define REQUIRE(x) ((x) ? (void)0 : abort())
 #define FAIL(text) throw std::runtime_error(text)
 
 #ifdef USE_ROCM
