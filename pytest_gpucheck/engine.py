@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import ClassVar, TypeVar
+from typing import ClassVar, Protocol, TypeVar
 
 from pytest_gpucheck import manual
 from pytest_gpucheck.check import CannotStart, Check, Phase, Run, Test
@@ -39,6 +39,15 @@ def describe_fault(check: Check, error: BaseException) -> str:
     return f"a fault in gpucheck's {check.name} check, not in the test: {error!r} at {where}"
 
 
+class Companion(Protocol):
+    """Follows an engine's tests, and brings results that its checks did not yield: those of children."""
+
+    def start(self) -> None: ...
+    def begin_test(self) -> None: ...
+    def after_phase(self, test: Test, phase: Phase, own: list[Result]) -> list[Result]: ...
+    def stop(self) -> None: ...
+
+
 class Engine:
     running: ClassVar[set[Engine]] = set()  # Those that have started a check: checks patch global state.
 
@@ -47,6 +56,7 @@ class Engine:
         self.checks: dict[str, Check] = {}
         self.rules: dict[str, Rule] = {}
         self.active: list[Check] = []  # Those that are watching the current test.
+        self.companions: list[Companion] = []
         self._started: dict[str, str] = {}  # By name: why it failed to start, or "".
         self._faults: list[Result] = []
 
@@ -85,6 +95,8 @@ class Engine:
                     f"the {check.name} check cannot start: {reason}\n"
                     f"To run the other checks alone, pass {CHECKS.option}=-{check.name}"
                 )
+        for companion in self.companions:
+            companion.start()
 
     def begin_test(self, test: Test) -> None:
         self.active = []
@@ -98,11 +110,15 @@ class Engine:
                 self.active.append(check)
             except Exception as error:
                 self._faults.append(Unchecked(describe_fault(check, error), check.name, test.nodeid))
+        for companion in self.companions:
+            companion.begin_test()
 
-    def after_phase(self, test: Test, phase: Phase) -> list[Result]:
+    def after_phase(self, test: Test, phase: Phase, only: Sequence[Check] | None = None) -> list[Result]:
         results, self._faults = self._faults, []
-        for check in self.active:
+        for check in self.active if only is None else only:
             results += self._gather(check, test.nodeid, check.after_phase, test, phase)
+        for companion in self.companions:
+            results += companion.after_phase(test, phase, results)
         return results
 
     def finish(self, deferred: Sequence[Deferred], interrupted: bool) -> list[Result]:
@@ -137,6 +153,8 @@ class Engine:
 
     def stop(self) -> None:
         self.running.discard(self)
+        for companion in self.companions:
+            companion.stop()
         while self._started:
             name, failure = self._started.popitem()
             if not failure:

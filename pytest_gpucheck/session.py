@@ -14,6 +14,7 @@ import pytest
 
 from pytest_gpucheck import builtin, ini_files, markers, settings
 from pytest_gpucheck.check import CannotStart, Check, Run
+from pytest_gpucheck.children.parent import follow_children
 from pytest_gpucheck.controller import Controller
 from pytest_gpucheck.device import selection
 from pytest_gpucheck.engine import Engine
@@ -57,6 +58,7 @@ def open_engine(config: pytest.Config, options: argparse.Namespace) -> Engine:
             values[settings.ENABLED.key] = True
         engine = config.stash[ENGINE] = Engine(Run(config.rootpath, values, config))
         config.add_cleanup(engine.stop)
+        follow_children(engine)
 
         def open_device() -> None:
             if engine.run[settings.ENABLED] and engine.run.device == "none" and not _only_directs(options):

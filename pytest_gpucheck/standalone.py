@@ -12,6 +12,7 @@ from typing import Any
 
 from pytest_gpucheck import builtin, ini_files
 from pytest_gpucheck.check import CannotStart, Run, Test
+from pytest_gpucheck.children.parent import follow_children
 from pytest_gpucheck.device import gaps, selection
 from pytest_gpucheck.engine import Engine
 from pytest_gpucheck.findings import Deferred, Finding, Result, Unchecked
@@ -30,6 +31,7 @@ _CHECKS_FOR_TESTS = ["-context", "-launches"]
 def running_engine(root: Path, values: Mapping[str, Any]) -> Iterator[Engine]:
     """The device and the selected built-in checks, started. `values` are as in `Run.values`."""
     engine = Engine(Run(root, values))
+    follow_children(engine)
     try:
         engine.add(builtin.check_classes())
         needed = any(check.needs_device for check in engine.selected)

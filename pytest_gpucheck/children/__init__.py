@@ -1,0 +1,1 @@
+"""Checks the Python processes that a test starts, and hands their results to that test."""

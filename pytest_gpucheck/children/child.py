@@ -1,0 +1,248 @@
+"""Runs the checks inside a child, as one test that lasts from `import torch`, or the fork, to the exit."""
+
+from __future__ import annotations
+
+import _thread
+import atexit
+import contextlib
+import importlib
+import os
+import select
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from pytest_gpucheck.check import CannotStart, Run, Test
+from pytest_gpucheck.children import journal, launching, names
+from pytest_gpucheck.children.launching import wrapped
+from pytest_gpucheck.device import gaps, selection
+from pytest_gpucheck.engine import Engine
+from pytest_gpucheck.findings import Result, Unchecked
+from pytest_gpucheck.imports import ImportWatcher
+from pytest_gpucheck.settings import CHECKS, DEVICE, ENABLED
+
+_POLL_MILLISECONDS = 200  # Findings older than this survive a crash.
+_TEST = Test("child process")
+
+
+class _Process:
+    """This process's part. A forked child inherits it."""
+
+    folder: Path | None = None  # Where a child forked now would report.
+    child: Child | None = None
+    awaiting_torch: ImportWatcher | None = None
+
+
+def await_torch(folder: str) -> ImportWatcher | None:
+    """For `sitecustomize`, when something looks for torch."""
+    arguments = getattr(sys, "orig_argv", ())
+    is_helper = any("torch/_inductor/compile_worker" in argument for argument in arguments[:2])
+    checks_itself = ENABLED.option in arguments or "--no-gpucheck" in arguments
+    if is_helper or checks_itself or os.environ.get(launching.VARIABLE, folder) != folder or _has_resigned:
+        return None
+    watcher = _Process.awaiting_torch = ImportWatcher({"torch": lambda _: _start(Path(folder), forked=False)})
+    watcher.start()
+    return watcher
+
+
+def resign() -> None:
+    """For a process that runs checks of its own, and reports them itself."""
+    global _has_resigned
+    _has_resigned = True
+    if _Process.awaiting_torch:
+        _Process.awaiting_torch.stop()
+    if _Process.child:
+        _Process.child.end()
+        _Process.child.close()
+
+
+@contextlib.contextmanager
+def descendants_report_to(folder: Path) -> Iterator[None]:
+    global _watches_forks
+    if not _watches_forks:  # It cannot be undone.
+        _watches_forks = True
+        os.register_at_fork(after_in_child=_after_fork)
+    outer, _Process.folder = _Process.folder, folder
+    try:
+        with launching.children_report_to(folder):
+            yield
+    finally:
+        _Process.folder = outer
+
+
+_has_resigned = _watches_forks = False
+
+
+def _after_fork() -> None:
+    global _has_resigned
+    if not (folder := _Process.folder):
+        return
+    _has_resigned = False
+    if _Process.child:
+        _Process.child.close()
+    for engine in list(Engine.running):  # What they hold is the parent's to report.
+        engine.stop()
+    gaps.take()
+    if "torch" in sys.modules:
+        _start(folder, forked=True)
+    elif not _Process.awaiting_torch:
+        await_torch(str(folder))
+
+
+def _start(folder: Path, forked: bool) -> None:
+    if watcher := _Process.awaiting_torch:
+        _Process.awaiting_torch = None
+        watcher.stop()
+    with contextlib.suppress(OSError):  # The run is over.
+        _Process.child = Child(folder)
+        _Process.child.start(forked)
+
+
+def _open_device(run: Run, plan: journal.Plan) -> None:
+    # Asking for a real GPU would start its driver, before the child has set CUDA_VISIBLE_DEVICES or forked.
+    run.device = selection.open_device(run, needed=True) if plan.device == "sim" else plan.device
+
+
+def _load_class(name: str) -> Any:
+    module, _, cls = name.partition(":")
+    return getattr(importlib.import_module(module), cls)
+
+
+class Child:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
+        self._patches = contextlib.ExitStack()
+        self._engine: Engine | None = None
+        self._writer: journal.Writer | None = None
+        self._rank: int | None = None
+        self._name = ""
+        self._listens = self._has_ended = False
+
+    def start(self, forked: bool) -> None:
+        plan = journal.Plan.read(self._folder)
+        if not forked:  # A fork has torch whether it wants it or not, so it counts once it uses the GPU.
+            self._open_journal()
+        self._patches.enter_context(descendants_report_to(self._folder))
+        try:
+            classes = list(map(_load_class, plan.checks))
+            chosen = {ENABLED.key: True, DEVICE.key: plan.device, CHECKS.key: [cls.name for cls in classes]}
+            engine = Engine(Run(Path(plan.root), {**plan.values, **chosen}))
+            engine.add(classes)
+            _open_device(engine.run, plan)
+            engine.begin_test(_TEST)
+            self._engine = engine
+            self._write(engine.after_phase(_TEST, "setup"))
+            self._watch_torch()
+        except Exception as error:
+            reason = str(error) if isinstance(error, CannotStart) else f"a fault in gpucheck: {error!r}"
+            self._write([Unchecked(f"the checks could not start: {reason}")])
+        self._watch_exits()
+
+    def flush(self, from_listener: bool = False) -> None:
+        with self._lock:
+            if (engine := self._engine) and not self._has_ended:
+                # Checks that watch the device expect its threads; the others may not.
+                checks = [check for check in engine.active if check.needs_device or not from_listener]
+                self._write(engine.after_phase(_TEST, "call", checks))
+
+    def end(self) -> None:
+        if os.getpid() != self._pid:
+            return
+        with self._lock, contextlib.suppress(OSError):
+            self.flush()
+            if self._engine and not self._has_ended:
+                self._write(self._engine.after_phase(_TEST, "teardown"))
+            self._has_ended = True
+            if self._writer:
+                self._writer.mark("ended")
+
+    def close(self) -> None:
+        """Also in a fork, where the lock may be held by a thread that is gone."""
+        _Process.child, self._has_ended = None, True
+        self._patches.close()
+        if self._engine:
+            self._engine.stop()
+        if self._writer and os.getpid() != self._pid:
+            with contextlib.suppress(OSError):
+                os.close(self._writer.bell)
+
+    def _open_journal(self) -> journal.Writer:
+        self._writer = self._writer or journal.Writer(self._folder, names.own_name(self._rank))
+        return self._writer
+
+    def _write(self, results: list[Result]) -> None:
+        results = [*results, *map(Unchecked, gaps.take())]
+        name = names.own_name(self._rank)
+        if results or (self._writer and name != self._name):
+            with contextlib.suppress(OSError):
+                self._open_journal().write(name, results)
+            self._name = name
+
+    def _after(self, owner: Any, name: str, action: Callable[..., object]) -> None:
+        from pytest_gpucheck.device.dynamo import never_compiled
+
+        @never_compiled
+        def around(original: Any, *args: Any) -> Any:
+            __tracebackhide__ = True
+            result = original(*args)
+            action(*args)
+            return result
+
+        self._patches.enter_context(wrapped(owner, name, around))
+
+    def _watch_torch(self) -> None:
+        import torch
+
+        if torch.cuda.is_initialized():  # In a fork, which only the simulator allows.
+            self._after(torch.cuda, "_lazy_init", self._listen)
+        else:
+            torch.cuda._lazy_call(self._listen)
+        if torch.distributed.is_available():
+            self._after(torch.distributed.distributed_c10d, "_update_default_pg", self._note_rank)
+
+    def _note_rank(self, group: Any) -> None:
+        if hasattr(group, "rank"):
+            self._rank = group.rank()
+            with self._lock:
+                self._write([])
+
+    def _watch_exits(self) -> None:
+        import multiprocessing.queues
+
+        def leave(original: Any, *args: Any, **kwargs: Any) -> Any:
+            self.end()
+            return original(*args, **kwargs)
+
+        def send_result(original: Any, *args: Any, **kwargs: Any) -> Any:
+            self.flush()
+            return original(*args, **kwargs)
+
+        atexit.register(self.end)
+        self._patches.callback(atexit.unregister, self.end)
+        self._patches.enter_context(wrapped(os, "_exit", leave))
+        # This is how a pool's worker answers, and it may be terminated or left waiting right after.
+        self._patches.enter_context(wrapped(multiprocessing.queues.SimpleQueue, "put", send_result))
+
+    def _listen(self) -> None:
+        """A thread only now, since until the GPU is used a process may want to fork, or to stay small."""
+        if self._listens or self._has_ended:
+            return
+        self._listens = True
+        with self._lock, contextlib.suppress(OSError, RuntimeError):
+            writer = self._open_journal()
+            self._write([])
+            _thread.start_new_thread(self._answer, (writer,))  # Unknown to `threading.enumerate`.
+            writer.mark("listens")
+
+    def _answer(self, writer: journal.Writer) -> None:
+        bell = select.poll()
+        bell.register(writer.bell, select.POLLIN)
+        with contextlib.suppress(OSError):
+            while not self._has_ended:
+                bell.poll(_POLL_MILLISECONDS)
+                with writer.answering():
+                    self.flush(from_listener=True)

@@ -1,0 +1,52 @@
+"""Starts gpucheck in a test's child, if that ever imports torch.
+
+Any Python 3 may run this, with or without the plugin, so it imports nothing that is not loaded already.
+"""
+
+import os
+import sys
+
+
+class TorchTripwire:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> object:
+        if name != "torch" or self not in sys.meta_path:  # type: ignore[comparison-overlap]
+            return None
+        sys.meta_path.remove(self)  # type: ignore[arg-type]
+        try:
+            from pytest_gpucheck.children.child import await_torch
+        except Exception as error:
+            _leave_note(error)
+            return None
+        watcher = await_torch(_FOLDER)
+        return watcher and watcher.find_spec(name)
+
+    def invalidate_caches(self) -> None:
+        pass
+
+
+def _leave_note(error: Exception) -> None:
+    """For `journal.take_strangers`."""
+    import contextlib
+    import importlib.util
+
+    if importlib.util.find_spec("torch"):
+        note = os.sep.join([_FOLDER, "strangers", str(os.getpid())])
+        with contextlib.suppress(OSError):
+            os.symlink(sys.executable + ": " + str(error)[:200], note)
+
+
+def _step_aside() -> None:
+    """Loads the `sitecustomize` that we hide. If there is none, `site` expects the ImportError."""
+    here = __file__.rpartition(os.sep)[0]
+    sys.path[:] = [entry for entry in sys.path if entry != here]
+    sys.path_importer_cache.pop(here, None)
+    del sys.modules[__name__]
+    __import__(__name__)
+
+
+_FOLDER = os.environ.get("GPUCHECK_CHILDREN", "")
+
+if __name__ == "sitecustomize":
+    if _FOLDER:
+        sys.meta_path.insert(0, TorchTripwire())  # type: ignore[arg-type]
+    _step_aside()
