@@ -12,6 +12,7 @@ from pytest_gpucheck.device import gaps
 from pytest_gpucheck.device.simulator import (
     attention,
     comm,
+    distributed,
     compiler,
     graphs,
     history,
@@ -45,6 +46,7 @@ def start(devices: int, memory_bytes: int) -> str:
             part.install()
         for part in (runtime, *_PARTS):
             patching.hide_from_dynamo(part)
+        distributed.install()
         patching.update_importers()
         _self_test(devices)
         ImportWatcher(

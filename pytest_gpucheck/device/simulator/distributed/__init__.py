@@ -1,0 +1,15 @@
+"""`torch.distributed` on the simulated GPU: NCCL's streams and waits, with the data moving over gloo."""
+
+from __future__ import annotations
+
+import torch
+
+
+def install() -> None:
+    if torch.distributed.is_available() and torch.distributed.is_gloo_available():
+        from pytest_gpucheck.device.simulator import patching
+        from pytest_gpucheck.device.simulator.distributed import backend, kernels, lanes
+
+        for part in (lanes, backend, kernels):
+            part.install()
+            patching.hide_from_dynamo(part)

@@ -1,0 +1,183 @@
+"""A process group's streams, and the work on them, with the records and waits that ProcessGroupNCCL makes.
+
+A transfer reads its inputs when it is queued, and writes its outputs once something is ordered after it.
+So a rank blocks only where it needs a peer's data.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pytest_gpucheck.device.simulator.distributed import host
+from pytest_gpucheck.device.simulator.distributed.transport import Transfer, c10d
+from pytest_gpucheck.device.simulator.patching import C, cuda, replace_bindings
+from pytest_gpucheck.device.unobserved import unobserved
+
+_lanes: weakref.WeakSet[Lane] = weakref.WeakSet()
+
+
+class Lane:
+    def __init__(self, device: torch.device, priority: int = 0) -> None:
+        self.stream = cuda.Stream(device, priority)
+        self._pending: deque[Transfer] = deque()
+        self._lock = threading.RLock()
+        _lanes.add(self)
+
+    def follow_caller(self) -> None:
+        """The tap takes this wait, the first in the operator, to name the collective's stream."""
+        self.stream.wait_event(cuda.current_stream(self.stream.device).record_event())
+
+    def queue(self, begin: Callable[[], Transfer], uses: Sequence[Tensor], writes: Sequence[Tensor]) -> Transfer:
+        with self._lock, host.behind_the_scenes():
+            needed = list(map(host.addresses, uses))
+            for earlier in list(self._pending):
+                if any(a.start < b.stop and b.start < a.stop for a in earlier.writes for b in needed):
+                    self.complete(earlier)
+            transfer = begin()
+            transfer.writes = list(map(host.addresses, writes))
+            self._pending.append(transfer)
+            self.is_done(transfer)
+        return transfer
+
+    def complete(self, last: Transfer | None = None) -> None:
+        """Up to `last`, or all."""
+        with self._lock, host.behind_the_scenes():
+            while self._pending and (last is None or last in self._pending):
+                self._pending.popleft().complete()
+
+    def is_done(self, transfer: Transfer) -> bool:
+        """Completes what needs no waiting."""
+        with self._lock:
+            while self._pending and self._pending[0].has_arrived():
+                self.complete(self._pending[0])
+            return transfer not in self._pending
+
+
+class Work(c10d.Work):  # type: ignore[misc,name-defined]
+    def __init__(
+        self, lane: Lane, transfer: Transfer, stream: Any, outputs: Sequence[Tensor], stash: Sequence[Tensor]
+    ) -> None:
+        """`stash` is kept from the allocator until someone waits."""
+        super().__init__()
+        self._lane, self._transfer, self._stream = lane, transfer, stream
+        self._outputs, self._stash = list(outputs), list(stash)
+        self._end = stream.record_event()
+        self.after_wait: Callable[[], object] = lambda: None
+        self._future = torch.futures.Future(devices=[stream.device])  # type: ignore[var-annotated]
+        with cuda.stream(stream), host.no_modes():
+            self._future.set_result(self._outputs)
+
+    def synchronize(self) -> None:
+        self._lane.complete(self._transfer)
+        cuda.current_stream(self._stream.device).wait_event(self._end)
+        self._stash.clear()
+
+    block_current_stream = synchronize
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        self.synchronize()
+        self.after_wait()
+        return True
+
+    def is_completed(self) -> bool:
+        with unobserved():  # NCCL's query is not traced either.
+            return self._lane.is_done(self._transfer) and bool(self._end.query())
+
+    def is_success(self) -> bool:
+        return True
+
+    def result(self) -> list[Tensor]:
+        return list(self._outputs)
+
+    def get_future(self) -> Any:
+        if _asked.only_who:
+            _asked.work = self
+        else:
+            self._lane.complete(self._transfer)  # Callbacks run at once, and so do their kernels.
+        return self._future
+
+    def __del__(self) -> None:
+        """Where nobody waits, NCCL's watchdog keeps the tensors until the collective is done."""
+        with contextlib.suppress(Exception):  # As the interpreter exits.
+            keep_for(self._stream, self._stash)
+
+
+def keep_for(stream: Any, tensors: Sequence[Tensor]) -> None:
+    with host.no_modes():
+        for tensor in tensors:
+            tensor.record_stream(stream)
+
+
+class _Asked(threading.local):
+    only_who = False
+    work: Work | None = None
+
+
+_asked = _Asked()
+
+
+class _Holder(c10d.ProcessGroup):  # type: ignore[misc,name-defined]
+    """C++ keeps a Work written in Python alive only if a process group written in Python returned it."""
+
+    work: Work | None = None
+
+    def barrier(self, options: object) -> Work | None:
+        work, self.work = self.work, None
+        return work
+
+
+def boxed(work: Work) -> Any:
+    holder = _Holder(0, 1)
+    holder.work = work
+    return c10d.ProcessGroup.barrier(holder, c10d.BarrierOptions()).boxed()
+
+
+def _behind(handle: Any) -> Work | None:
+    """What `boxed` made passes on only `wait` and `get_future`, so the latter tells whose it is."""
+    if type(handle) is not c10d.Work:
+        return None
+    _asked.only_who, _asked.work = True, None
+    try:
+        handle.get_future()
+    except RuntimeError:  # Another backend's, which has no future.
+        pass
+    finally:
+        _asked.only_who = False
+    work, _asked.work = _asked.work, None
+    return work
+
+
+def _pass_on(name: str) -> None:
+    original = getattr(c10d.Work, name)
+
+    def method(self: Any) -> Any:
+        return getattr(work, name)() if (work := _behind(self)) else original(self)
+
+    # By this name pybind11 tells a call of the base class from one of an override.
+    method.__code__ = method.__code__.replace(co_name=name)
+    setattr(c10d.Work, name, method)
+
+
+def install() -> None:
+    synchronize_device = C._accelerator_synchronizeDevice
+
+    def synchronize(index: int) -> None:
+        for lane in list(_lanes):
+            if lane.stream.device_index == index:
+                lane.complete()
+        synchronize_device(index)
+
+    replace_bindings({"_accelerator_synchronizeDevice": synchronize})
+    for name in ("is_completed", "is_success", "result", "synchronize", "block_current_stream"):
+        _pass_on(name)
+    os.register_at_fork(after_in_child=_lanes.clear)
