@@ -145,7 +145,9 @@ class Children:
             return
         if isinstance(result, Unchecked):
             reason = f"{name}: {result.reason}" if name else result.reason
-            yield from (Unchecked(reason, check, test.nodeid) for check in checks if result.check in ("", check))
+            yield from (
+                Unchecked(reason, check, test.nodeid) for check in checks if result.check in ("", check)
+            )
         elif not isinstance(result, Count):
             yield replace(result, nodeid=test.nodeid)
         elif not checks[result.check].needs_device:

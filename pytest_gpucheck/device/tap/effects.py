@@ -45,6 +45,7 @@ STYLES = {
                 allreduce_ allreduce_coalesced_ broadcast_ reduce_ send recv_ recv_any_source_ gather_ scatter_
                 allgather_ _allgather_base_ allgather_coalesced_ allgather_into_tensor_coalesced_ alltoall_
                 reduce_scatter_ _reduce_scatter_base_ reduce_scatter_tensor_coalesced_ alltoall_base_
+                gather_into_tensor_
             """.split()  # noqa: SIM905
         ),
         Style.COLLECTIVE,

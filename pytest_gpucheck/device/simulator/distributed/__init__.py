@@ -8,8 +8,8 @@ import torch
 def install() -> None:
     if torch.distributed.is_available() and torch.distributed.is_gloo_available():
         from pytest_gpucheck.device.simulator import patching
-        from pytest_gpucheck.device.simulator.distributed import backend, kernels, lanes
+        from pytest_gpucheck.device.simulator.distributed import backend, kernels, lanes, reductions
 
-        for part in (lanes, backend, kernels):
+        for part in (lanes, reductions, backend, kernels):
             part.install()
             patching.hide_from_dynamo(part)

@@ -14,8 +14,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pytest_gpucheck.device.simulator.distributed.lanes import Lane, Work
-from pytest_gpucheck.device.simulator.distributed.transport import Transfer, Transport, c10d, gloo_options
+from pytest_gpucheck.device.simulator.distributed.bindings import c10d, replace_method
+from pytest_gpucheck.device.simulator.distributed.lanes import Lane, Work, handle_of
+from pytest_gpucheck.device.simulator.distributed.transport import Transfer, Transport, gloo_options
 from pytest_gpucheck.device.simulator.patching import cuda, refusal, replace
 
 _TIMEOUT = timedelta(minutes=10)
@@ -119,12 +120,12 @@ class ProcessGroupNCCL(c10d.ProcessGroupGloo):  # type: ignore[misc,name-defined
     def _start_coalescing(self) -> None:
         self.batch = Batch()
 
-    def _end_coalescing(self) -> Work | None:
+    def _end_coalescing(self) -> Any:
         batch, self.batch = self.batch, None
         if not (batch and batch.last):
             return None
         lane, transfer = batch.last
-        return Work(lane, transfer, lane.stream, [], batch.stash)
+        return handle_of(Work(lane, transfer, lane.stream, [], batch.stash))
 
     perform_nocolor_split = _add_ephemeral_timeout = _set_enable_nan_check = _nothing
     register_mem_pool = deregister_mem_pool = _group_start = _group_end = _nothing
@@ -181,7 +182,9 @@ def _split_group(
     result._set_default_backend(kinds.NCCL)
     result._register_backend(_CUDA, kinds.NCCL, part)
     if (cpu := torch.device("cpu")) in (device_types or group._device_types):
-        gloo = c10d.ProcessGroupGloo(c10d.PrefixStore("cpu/", store), part.rank(), part.size(), options._timeout)
+        gloo = c10d.ProcessGroupGloo(
+            c10d.PrefixStore("cpu/", store), part.rank(), part.size(), options._timeout
+        )
         result._register_backend(cpu, kinds.GLOO, gloo)
     result._set_group_name(name)
     result._set_group_desc(group_desc or f"{group.group_desc}:split")
@@ -198,8 +201,7 @@ def _divert(name: str, simulated: Callable[..., Any]) -> None:
             return simulated(self, backend, *args, **kwargs)
         return original(self, *args, **kwargs)
 
-    method.__code__ = method.__code__.replace(co_name=name)  # See `lanes._pass_on`.
-    setattr(c10d.ProcessGroup, name, method)
+    replace_method(c10d.ProcessGroup, name, method)
 
 
 def install() -> None:
@@ -215,7 +217,9 @@ def install() -> None:
     _divert("_end_coalescing", lambda group, backend, device_type: backend._end_coalescing())
     _divert("split_group", _split_group)
     for name in vars(c10d.Backend).keys() & vars(c10d.ProcessGroup).keys():
-        if any(word in name for word in ("all", "reduce", "gather", "scatter", "cast", "barrier", "send", "recv")):
+        if any(
+            word in name for word in ("all", "reduce", "gather", "scatter", "cast", "barrier", "send", "recv")
+        ):
             if not name.startswith(("__", "allocate", "supports")):
                 setattr(ProcessGroupNCCL, name, _through_the_dispatcher(name))
 

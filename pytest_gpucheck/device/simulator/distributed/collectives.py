@@ -2,47 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pytest_gpucheck.device.gaps import NotSimulated
 from pytest_gpucheck.device.simulator.distributed import host
-from pytest_gpucheck.device.simulator.distributed.transport import Transfer, Transport, c10d
-
-Reduction = Callable[[list[Tensor]], Tensor]
-_COMBINE = {"SUM": torch.add, "PRODUCT": torch.mul, "MIN": torch.minimum, "MAX": torch.maximum}
-
-
-def _reduction(reduce_op: Any, dtype: torch.dtype) -> Reduction:
-    """In the order of the ranks, so that all get the same bits."""
-    unboxed = c10d.ReduceOp.unbox(reduce_op)
-    name = unboxed.op.name
-    if name in ("BAND", "BOR", "BXOR"):
-        raise ValueError(f"Cannot use ReduceOp.{name} with NCCL")
-    if name == "AVG" and dtype is torch.bool:
-        raise TypeError("Cannot use ReduceOp.AVG with boolean inputs")
-    if name not in (*_COMBINE, "AVG", "PREMUL_SUM"):
-        raise NotSimulated(f"ReduceOp.{name}")
-    factor = unboxed.__getstate__()[1] if name == "PREMUL_SUM" else None
-    if isinstance(factor, Tensor):
-        factor = host.alias(factor).item()
-
-    def reduce(parts: list[Tensor]) -> Tensor:
-        if dtype.is_floating_point and dtype.itemsize < 4:
-            parts = [part.float() for part in parts]
-        if factor is not None:
-            parts = [part * factor for part in parts]
-        total = functools.reduce(_COMBINE.get(name, torch.add), parts)
-        if name == "AVG":
-            is_integer = not (dtype.is_floating_point or dtype.is_complex)
-            total = total.div(len(parts), rounding_mode="trunc" if is_integer else None)
-        return total.to(dtype)
-
-    return reduce
+from pytest_gpucheck.device.simulator.distributed.reductions import reduction
+from pytest_gpucheck.device.simulator.distributed.transport import Transfer, Transport
 
 
 def _whole(tensor: Tensor) -> Tensor:
@@ -89,7 +57,7 @@ def _joined(net: Transport, parts: Sequence[Tensor], output: Tensor, sizes: Sequ
 
 
 def _reduced(net: Transport, parts: Sequence[Tensor | None], output: Tensor, reduce_op: Any) -> Transfer:
-    reduce = _reduction(reduce_op, output.dtype)
+    reduce = reduction(reduce_op, output.dtype)
 
     def deliver(received: list[Tensor]) -> None:
         if output.numel():
@@ -123,7 +91,9 @@ def allreduce(net: Transport, tensors: list[Tensor], reduce_op: Any) -> Transfer
 
 
 def allreduce_coalesced(net: Transport, tensors: list[Tensor], reduce_op: Any) -> Transfer:
-    return _together([_reduced(net, [host.in_memory_order(one)] * net.size, one, reduce_op) for one in tensors])
+    return _together(
+        [_reduced(net, [host.in_memory_order(one)] * net.size, one, reduce_op) for one in tensors]
+    )
 
 
 def reduce(net: Transport, tensors: list[Tensor], reduce_op: Any, root_rank: int) -> Transfer:
@@ -136,7 +106,9 @@ def reduce(net: Transport, tensors: list[Tensor], reduce_op: Any, root_rank: int
 def broadcast(net: Transport, tensors: list[Tensor], root_rank: int) -> Transfer:
     values = _whole(_only(tensors))
     if net.rank == root_rank:
-        return _into(net, [None if rank == root_rank else values for rank in range(net.size)], [None] * net.size)
+        return _into(
+            net, [None if rank == root_rank else values for rank in range(net.size)], [None] * net.size
+        )
     return _into(net, [None] * net.size, _at(net, root_rank, tensors[0]))
 
 
@@ -161,7 +133,9 @@ def gather(
     return _into(net, _at(net, root_rank, host.elements(_only(input_tensors))), outputs)
 
 
-def gather_into_tensor(net: Transport, output_tensor: Tensor, input_tensor: Tensor, root_rank: int) -> Transfer:
+def gather_into_tensor(
+    net: Transport, output_tensor: Tensor, input_tensor: Tensor, root_rank: int
+) -> Transfer:
     parts = _at(net, root_rank, _whole(input_tensor))
     if net.rank != root_rank:
         return _into(net, parts, [None] * net.size)
@@ -187,7 +161,9 @@ def reduce_scatter(
     return _reduced(net, parts, output_tensors[0], reduce_op)
 
 
-def reduce_scatter_base(net: Transport, output_tensor: Tensor, input_tensor: Tensor, reduce_op: Any) -> Transfer:
+def reduce_scatter_base(
+    net: Transport, output_tensor: Tensor, input_tensor: Tensor, reduce_op: Any
+) -> Transfer:
     complaint = "input tensor must be the same size as output size times world size"
     _check_pair(net, input_tensor, output_tensor, complaint)
     parts = host.in_memory_order(input_tensor).tensor_split(net.size)
@@ -197,7 +173,9 @@ def reduce_scatter_base(net: Transport, output_tensor: Tensor, input_tensor: Ten
 def reduce_scatter_tensor_coalesced(
     net: Transport, outputs: list[Tensor], inputs: list[Tensor], reduce_op: Any
 ) -> Transfer:
-    return _together([reduce_scatter_base(net, *pair, reduce_op) for pair in zip(outputs, inputs, strict=True)])
+    return _together(
+        [reduce_scatter_base(net, *pair, reduce_op) for pair in zip(outputs, inputs, strict=True)]
+    )
 
 
 def alltoall(net: Transport, output_tensors: list[Tensor], input_tensors: list[Tensor]) -> Transfer:

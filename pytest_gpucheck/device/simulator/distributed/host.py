@@ -35,7 +35,9 @@ def alias(tensor: Tensor) -> Tensor:
     if not tensor.is_cuda:
         return tensor
     if is_freed(tensor):
-        raise RuntimeError("CUDA error: an illegal memory access was encountered (the storage has been freed)")
+        raise RuntimeError(
+            "CUDA error: an illegal memory access was encountered (the storage has been freed)"
+        )
     storage = tensor.untyped_storage()
     same = C._construct_storage_from_data_pointer(storage.data_ptr(), CPU, storage.nbytes())
     empty = torch.empty(0, dtype=tensor.dtype, device=CPU)

@@ -14,8 +14,9 @@ from torch.utils._pytree import tree_map_only
 from pytest_gpucheck.device.gaps import NotSimulated
 from pytest_gpucheck.device.simulator.distributed import collectives, host, lanes
 from pytest_gpucheck.device.simulator.distributed.backend import ProcessGroupNCCL, backend_of, group_around
+from pytest_gpucheck.device.simulator.distributed.bindings import c10d
 from pytest_gpucheck.device.simulator.distributed.lanes import Lane, Work
-from pytest_gpucheck.device.simulator.distributed.transport import Transfer, c10d
+from pytest_gpucheck.device.simulator.distributed.transport import Transfer
 from pytest_gpucheck.device.simulator.operators import override
 from pytest_gpucheck.device.simulator.patching import C, cuda
 
@@ -55,7 +56,9 @@ def _on_nccl(call: Call, backend: ProcessGroupNCCL) -> Work:
     lane, current = backend.lane(call.device, peer), cuda.current_stream(call.device)
     if is_async := arguments.get("async_op", True):
         lane.follow_caller()
-    begin = functools.partial(function, backend.transport, *(arguments[name] for name in _parameters(function)))
+    begin = functools.partial(
+        function, backend.transport, *(arguments[name] for name in _parameters(function))
+    )
     transfer = lane.queue(begin, call.tensors, call.outputs)
     if not is_async:
         lane.complete(transfer)
@@ -123,8 +126,9 @@ def _kernel(name: str) -> Callable[..., Any]:
             with cuda.device(call.device):
                 if cuda.is_current_stream_capturing():
                     raise NotSimulated("collectives inside a CUDA graph")
-                work = lanes.boxed(_on_nccl(call, backend) if is_nccl else _on_gloo(call, backend, operator))
-        return work if len(schema.returns) == 1 else (args[0], work)
+                work = _on_nccl(call, backend) if is_nccl else _on_gloo(call, backend, operator)
+        boxed = lanes.handle_of(work).boxed()
+        return boxed if len(schema.returns) == 1 else (args[0], boxed)
 
     return kernel
 

@@ -19,7 +19,8 @@ import torch
 from torch import Tensor
 
 from pytest_gpucheck.device.simulator.distributed import host
-from pytest_gpucheck.device.simulator.distributed.transport import Transfer, c10d
+from pytest_gpucheck.device.simulator.distributed.bindings import c10d, replace_method
+from pytest_gpucheck.device.simulator.distributed.transport import Transfer
 from pytest_gpucheck.device.simulator.patching import C, cuda, replace_bindings
 from pytest_gpucheck.device.unobserved import unobserved
 
@@ -37,7 +38,9 @@ class Lane:
         """The tap takes this wait, the first in the operator, to name the collective's stream."""
         self.stream.wait_event(cuda.current_stream(self.stream.device).record_event())
 
-    def queue(self, begin: Callable[[], Transfer], uses: Sequence[Tensor], writes: Sequence[Tensor]) -> Transfer:
+    def queue(
+        self, begin: Callable[[], Transfer], uses: Sequence[Tensor], writes: Sequence[Tensor]
+    ) -> Transfer:
         with self._lock, host.behind_the_scenes():
             needed = list(map(host.addresses, uses))
             for earlier in list(self._pending):
@@ -136,14 +139,15 @@ class _Holder(c10d.ProcessGroup):  # type: ignore[misc,name-defined]
         return work
 
 
-def boxed(work: Work) -> Any:
+def handle_of(work: Work) -> Any:
+    """What the program gets."""
     holder = _Holder(0, 1)
     holder.work = work
-    return c10d.ProcessGroup.barrier(holder, c10d.BarrierOptions()).boxed()
+    return c10d.ProcessGroup.barrier(holder, c10d.BarrierOptions())
 
 
 def _behind(handle: Any) -> Work | None:
-    """What `boxed` made passes on only `wait` and `get_future`, so the latter tells whose it is."""
+    """A handle passes on only `wait` and `get_future`, so the latter tells whose it is."""
     if type(handle) is not c10d.Work:
         return None
     _asked.only_who, _asked.work = True, None
@@ -163,9 +167,7 @@ def _pass_on(name: str) -> None:
     def method(self: Any) -> Any:
         return getattr(work, name)() if (work := _behind(self)) else original(self)
 
-    # By this name pybind11 tells a call of the base class from one of an override.
-    method.__code__ = method.__code__.replace(co_name=name)
-    setattr(c10d.Work, name, method)
+    replace_method(c10d.Work, name, method)
 
 
 def install() -> None:

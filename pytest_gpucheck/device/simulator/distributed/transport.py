@@ -13,9 +13,7 @@ import torch
 from torch import Tensor
 
 from pytest_gpucheck.device.simulator.distributed import host
-from pytest_gpucheck.device.simulator.patching import C
-
-c10d = C._distributed_c10d
+from pytest_gpucheck.device.simulator.distributed.bindings import c10d
 
 
 @dataclass(eq=False)
@@ -76,7 +74,9 @@ class Transport:
                 store = self._store if peer is None else self._store.clone()
                 store = c10d.PrefixStore(f"gpucheck {'all' if peer is None else ranks}", store)
                 options = gloo_options(self.timeout)
-                self._connections[peer] = c10d.ProcessGroupGloo(store, ranks.index(self.rank), len(ranks), options)
+                self._connections[peer] = c10d.ProcessGroupGloo(
+                    store, ranks.index(self.rank), len(ranks), options
+                )
             return self._connections[peer]
 
     def exchange(
@@ -109,7 +109,9 @@ class Transport:
         if peer == self.rank:
             return Transfer(lambda: deliver(self._to_self.popleft()), lambda: bool(self._to_self))
         message, tag = _buffer(size), self._tag("from", peer)
-        waiter = _Waiter(lambda: self._connection(peer).recv([message], int(peer > self.rank), tag), daemon=True)
+        waiter = _Waiter(
+            lambda: self._connection(peer).recv([message], int(peer > self.rank), tag), daemon=True
+        )
 
         def complete() -> None:
             waiter.join()

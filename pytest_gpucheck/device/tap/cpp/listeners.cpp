@@ -42,6 +42,7 @@ struct Listener : Silent {
   }
   void trace_gpu_event_wait(DeviceType type, uintptr_t event, uintptr_t handle) const override {
     if_observing(type, [&] {
+      if (hint == HOST_WAITS) return log_ordering(SYNC_EVENT, HOST, event, site_here());
       int stream = traced_stream(handle);
       log_ordering(WAIT, stream, event, site_here());
       on_stream_wait(stream);

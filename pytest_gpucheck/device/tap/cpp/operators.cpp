@@ -87,6 +87,8 @@ std::unique_ptr<Call> begin(const at::RecordFunction& record) {
   } else if (logging) {
     bool copies = style == COPY_INTO || style == COPY_TO_NEW;
     Accesses accesses = arguments_of(*call, inputs, copies ? begin_copy(*call, inputs) : HOST);
+    if (style == COLLECTIVE && hint == ONLY_READS)
+      for (auto& access : accesses) access.row.kind = READ;
     if (style == CUSTOM || style == COLLECTIVE) call->postponed = std::move(accesses);
     for (const auto& access : accesses)
       if (style != HOST_READ || access.device < 0) call->log(access);
@@ -145,11 +147,14 @@ void on_stream_wait(int stream) {
   current->tick = next_tick();
   for (auto access : std::exchange(current->postponed, {})) {
     if (access.device >= 0) access.row.stream = stream;
+    if (current->plan->records_stream) on_record_stream(access.address, stream);
     current->log(access);
   }
 }
 
 extern "C" {
+
+void tap_hint(int value) { hint = Hint(value); }
 
 void tap_correct_style(const char* name, int style) {
   Lock lock;

@@ -31,6 +31,7 @@ struct Plan {
   Style style;
   std::vector<Role> roles;
   bool writes_results = true;
+  bool records_stream = false;  // NCCL's send and receive tell the allocator so, behind the dispatcher's back.
   bool waits_first = false;  // It reads a size back, and only then launches the kernel that writes.
 };
 
@@ -75,6 +76,7 @@ inline std::shared_ptr<const Plan> make_plan(const c10::OperatorHandle& handle, 
   }
   plan.op = operator_id(text);
   plan.waits_first = handle.hasTag(at::Tag::dynamic_output_shape);
+  plan.records_stream = schema.name() == "c10d::send" || schema.name() == "c10d::recv_";
   correct(plan, schema);
   return std::make_shared<Plan>(std::move(plan));
 }

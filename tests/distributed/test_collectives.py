@@ -1,0 +1,35 @@
+from pathlib import Path
+
+import pytest
+from harness import assert_as_labelled, labelled_tests, run_pytest
+
+CASES = Path(__file__).with_name("cases")
+LABELS = labelled_tests(CASES)
+
+
+@pytest.fixture(scope="module")
+def outcome():
+    return run_pytest(CASES, "--gpucheck", "--gpucheck-checks=races", device="sim")
+
+
+@pytest.mark.parametrize("test", LABELS)
+def test_case(outcome, test):
+    assert_as_labelled(outcome, test, LABELS[test])
+
+
+@pytest.mark.parametrize(
+    ("test", "rank"),
+    [
+        ("test_bug_read_before_receive_ends", "rank 0"),
+        ("test_bug_only_the_receiver_of_a_broadcast_races", "rank 1"),
+        ("test_bug_only_the_root_of_a_reduce_races", "rank 0"),
+    ],
+)
+def test_only_the_rank_that_is_written_to_races(outcome, test, rank):
+    (finding,) = outcome.findings(test)
+    assert finding["details"]["processes"] == [rank]
+
+
+def test_the_fix_is_to_wait_for_the_work(outcome):
+    (finding,) = outcome.findings("test_bug_gathered_tensor_read_before_wait")
+    assert "call wait() on the work" in finding["fix"]
