@@ -67,7 +67,9 @@ _EFFECTS: dict[str, list[Effect]] = {
     r"|is_pinned|is_set_to|is_same_size|sym_\w+|_has_\w+|_assert_tensor_metadata|_use_\w+|_fused_sdp_choice"
     r"|dense_dim|sparse_dim|_nested_view_from_\w+|_sparse_\w+_with_dims_and_tensors)"
     r"|streams::\w+|inductor::(resize_storage_bytes_|_reinterpret_tensor|_alloc_from_pool)"
-    r"|_c10d_functional::(wait_tensor|_wrap_tensor_autograd)|c10d::\w*barrier_?": _each("* return", NOTHING),
+    r"|_c10d_functional::(wait_tensors?|_wrap_tensor_autograd)|c10d::\w*barrier_?": _each(
+        "* return", NOTHING
+    ),
     # These take only a shape from a tensor.
     r"aten::(\w+_like|_?new_\w+|fill|zero|uniform|normal_functional|copy"
     r"|\w*_pool\dd\w*_backward|(reflection|replication)_pad\dd_backward|nll_loss(2d)?_backward)": _each(
@@ -101,8 +103,13 @@ _EFFECTS: dict[str, list[Effect]] = {
     ),
 }
 
-# Dynamo and Inductor define these when they are imported.
-DEFINED_LATER = {"streams::sync_dealloc", "streams::record_stream", "inductor::resize_storage_bytes_"}
+# Dynamo, Inductor and the functional collectives define these when they are imported.
+DEFINED_LATER = {
+    "_c10d_functional::_wrap_tensor_autograd",
+    "streams::sync_dealloc",
+    "streams::record_stream",
+    "inductor::resize_storage_bytes_",
+}
 
 
 def effects_of(names: Iterable[str]) -> Iterator[tuple[str, Effect]]:
