@@ -165,6 +165,8 @@ def _step(holder: Any, value: Any, outer: Any) -> str:
         return f"[{key!r:.30}]" if type(key) in (str, int) else "[...]"
     if kind in (list, deque):
         return f"[{next(index for index, item in enumerate(holder) if item is value)}]"
+    if kind is FunctionType and type(value) is tuple:
+        return " (its closure)" if value is holder.__closure__ else " (a default argument)"
     if kind.__name__ == "_lru_cache_wrapper":
         return " (its cache)"
     if issubclass(kind, torch.Tensor):

@@ -83,7 +83,7 @@ class Context(Check):
         if len(notes) > _SHOWN_NOTES:
             notes[_SHOWN_NOTES:] = [f"and {len(notes) - _SHOWN_NOTES} more"]
         if tests := counts.get(options.HELD_BY_LIBRARIES):
-            notes.append(f"{counted(tests, 'test')} left device memory that only a library's own code holds")
+            notes.append(f"{counted(tests, 'test')} left device memory that only pytest or a library holds")
         return "; ".join(notes)
 
     def stop(self) -> None:

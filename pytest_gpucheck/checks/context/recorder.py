@@ -10,12 +10,13 @@ import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import BuiltinFunctionType, FrameType
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from pytest_gpucheck.check import CannotStart
 from pytest_gpucheck.checks.context.changes import History, Site, Snapshot, Switch
+from pytest_gpucheck.device import simulator
 from pytest_gpucheck.device.build import build
 from pytest_gpucheck.device.dynamo import never_compiled
 from pytest_gpucheck.device.unobserved import unobserved
@@ -35,6 +36,10 @@ def load_listener() -> Any:
 
 def _builtin(dotted: str) -> BuiltinFunctionType | None:
     """None also for the simulator's stand-ins, which end in another of the built-in setters."""
+    if dotted == "_cuda_set_sync_debug_mode" and simulator.is_installed():  # But for this one.
+        from pytest_gpucheck.device.simulator.library import native
+
+        return cast(BuiltinFunctionType, native.set_sync_debug_mode)
     found: Any = torch._C
     for name in dotted.split("."):
         found = getattr(found, name, None)

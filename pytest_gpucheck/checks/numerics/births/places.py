@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import linecache
 import os
+import re
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from types import CodeType, FrameType
@@ -21,6 +23,12 @@ from pytest_gpucheck.sources import Sources, origin_of
 MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
 _OPTIMIZERS = str(torch_folder() / "optim") + os.sep
 _SHOWN_FRAMES = 6
+_INSPECTS_NUMBERS = re.compile(
+    r"""(\b(math|np|numpy)\.|(?<![\w.]))(is(nan|inf|finite|posinf|neginf)|nan(_to_num|mean|sum|max|min))\(
+    | (==|!=|approx\(|assert\w*Equal\().*\b(inf|nan)\b
+    | (np|numpy)\.testing\.assert_ | nan_ok=True""",
+    re.VERBOSE,
+)
 
 
 class Frame(NamedTuple):
@@ -35,6 +43,23 @@ def caller() -> FrameType | None:
     while frame and origin_of(frame.f_code.co_filename) == "plugin":
         frame = frame.f_back
     return frame
+
+
+def will_inspect_numbers(frame: FrameType | None) -> bool:
+    """We cannot follow a value into Python or NumPy, but we can read what the running functions do next."""
+    return any(
+        _last_inspection(outer.f_code) >= outer.f_lineno
+        for outer in _outwards(frame)
+        if origin_of(outer.f_code.co_filename) == "user"
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _last_inspection(code: CodeType) -> int:
+    lines = {line for _, _, line in code.co_lines() if line}
+    texts = {line: linecache.getline(code.co_filename, line).partition("#")[0] for line in lines}
+    # The value may be an argument some lines further down, within the same statement.
+    return max((line + 2 for line, text in texts.items() if _INSPECTS_NUMBERS.search(text)), default=0)
 
 
 class Places:

@@ -20,7 +20,7 @@ from pytest_gpucheck.checks.numerics.births.backward import Backward
 from pytest_gpucheck.checks.numerics.births.calls import Call, Operand
 from pytest_gpucheck.checks.numerics.births.compiled import CompiledRegions, Region
 from pytest_gpucheck.checks.numerics.births.ledger import Failure, Ledger
-from pytest_gpucheck.checks.numerics.births.places import MODULE_CALL, Places, caller
+from pytest_gpucheck.checks.numerics.births.places import MODULE_CALL, Places, caller, will_inspect_numbers
 from pytest_gpucheck.device.build import torch_folder
 from pytest_gpucheck.device.dynamo import never_compiled
 from pytest_gpucheck.device.unobserved import unobserved
@@ -31,9 +31,6 @@ from pytest_gpucheck.imports import ImportWatcher
 _BYSTANDERS = (str(torch_folder() / "_tensor_str.py"), str(torch_folder() / "amp") + os.sep)
 _COMPARISON = str(torch_folder() / "testing" / "_comparison.py")
 _NON_FINITE_WORD = re.compile(r"\b(nans?|infs?|(non-?|not )finite)\b", re.IGNORECASE)
-_PYTHON_INSPECTIONS = frozenset(
-    ["isnan", "isinf", "isfinite", "isposinf", "isneginf", "nan_to_num", "nanmean"]
-)
 
 
 class Screen:
@@ -158,7 +155,7 @@ class Screen:
             if node is not None:
                 self._backward.judge(call, node, self.ledger)
             elif call.operation in operators.TO_PYTHON:
-                if frame and _inspects_numbers(frame):
+                if will_inspect_numbers(frame):
                     self.ledger.inspect(self.ledger.carried(call.read), self._places.of_running_code())
             else:
                 self.ledger.forward(call, functools.partial(self._places.of_running_code, call))
@@ -201,11 +198,6 @@ def _test_call(run: Run) -> CodeType | None:
     from _pytest.python import pytest_pyfunc_call
 
     return pytest_pyfunc_call.__code__
-
-
-def _inspects_numbers(frame: FrameType) -> bool:
-    """We cannot follow a value into Python or NumPy, but we can see that the function asks about NaN."""
-    return not _PYTHON_INSPECTIONS.isdisjoint(frame.f_code.co_names)
 
 
 for _entry in (Screen._guard, Screen._on_call, Screen._on_fault, Screen._on_gpu_read):

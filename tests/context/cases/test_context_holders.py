@@ -1,0 +1,127 @@
+"""Who holds device memory after a test: globals of many kinds, fixtures, pytest itself. Model-labelled."""
+
+import logging
+import threading
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+HISTORY, REGISTRY, PER_THREAD = [], {}, threading.local()
+
+
+def test_bug_loss_history_keeps_the_graph():
+    weight = torch.ones(1, device="cuda", requires_grad=True)
+    hidden = weight.expand(1024, 1024).exp()  # expect: memory-leak
+    HISTORY.append(hidden.sum())
+
+
+def remember(batch, seen=[]):
+    seen.append(batch)
+
+
+def test_bug_mutable_default_argument():
+    remember(torch.ones(1 << 19).cuda())  # expect: memory-leak
+
+
+def test_bug_thread_local_scratch_space():
+    PER_THREAD.scratch = torch.empty(1 << 19, device="cuda")  # expect: memory-leak
+
+
+def test_bug_saved_exception_keeps_its_frames():
+    def fail():
+        batch = torch.ones(1 << 19, device="cuda")  # expect: memory-leak
+        raise ValueError(len(batch))
+
+    try:
+        fail()
+    except ValueError as error:
+        REGISTRY["last_error"] = error
+
+
+def test_bug_many_small_blocks():
+    REGISTRY["pieces"] = [torch.ones(1 << 14, device="cuda:0") for _ in range(32)]  # expect: memory-leak
+
+
+def test_bug_replacing_old_memory_with_new():
+    """The total stays the same."""
+    REGISTRY["pieces"] = torch.ones(1 << 19, device="cuda")  # expect: memory-leak
+
+
+@pytest.fixture
+def registered_model():
+    REGISTRY["model"] = model = nn.Linear(1024, 512, bias=False, device="cuda")  # expect: memory-leak
+    return model
+
+
+def test_bug_function_fixture_registers_its_model(registered_model):
+    assert registered_model.weight.is_cuda
+
+
+def test_bug_hook_in_torchs_own_table():
+    statistics = torch.zeros(1 << 19, device="cuda")  # expect: memory-leak
+    nn.modules.module.register_module_buffer_registration_hook(lambda *_: None if statistics.ndim else 0)
+
+
+@pytest.fixture
+def model_and_optimizer():
+    model = nn.Linear(1024, 512, device="cuda")
+    return model, torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+
+
+def test_ok_function_fixture_is_held_by_pytest_alone(model_and_optimizer):
+    model, optimizer = model_and_optimizer
+    model(torch.ones(2, 1024, device="cuda")).sum().backward()
+    optimizer.step()
+
+
+@pytest.fixture(scope="module")
+def tables():
+    cache = {}
+    return lambda size: cache.setdefault(size, torch.ones(size, device="cuda"))
+
+
+def test_ok_module_factory_fills_its_cache(tables):
+    assert tables(1 << 19).is_cuda
+
+
+@pytest.fixture(scope="module")
+def outputs():
+    REGISTRY["outputs"] = []
+    yield REGISTRY["outputs"]
+    del REGISTRY["outputs"]
+
+
+def test_ok_module_fixture_owns_a_graph(outputs):
+    weight = torch.ones(1, device="cuda", requires_grad=True)
+    outputs.append(weight.expand(1024, 1024).exp().sum())
+
+
+@pytest.fixture(scope="module")
+def warm_registry():
+    REGISTRY["warm"] = torch.ones(1 << 19, device="cuda")
+
+
+def test_ok_module_fixture_asked_for_during_the_test(request):
+    request.getfixturevalue("warm_registry")
+
+
+def test_ok_cleanups_run_before_the_verdict(monkeypatch, request):
+    monkeypatch.setitem(REGISTRY, "patched", torch.ones(1 << 19, device="cuda"))
+    REGISTRY["temporary"] = torch.ones(1 << 19, device="cuda")
+    request.addfinalizer(lambda: REGISTRY.pop("temporary"))
+
+
+def test_ok_logs_mocks_and_caught_errors_let_go(caplog):
+    batch = torch.ones(1 << 19, device="cuda")
+    logging.getLogger(__name__).warning("%.0s", [batch])
+    mock.Mock()(batch)
+    with pytest.raises(RuntimeError) as caught:
+        batch.view(3, 5)
+    assert caught.value
+
+
+def test_ok_out_of_memory_is_not_sticky():
+    with pytest.raises(torch.OutOfMemoryError):
+        torch.empty(1 << 40, device="cuda")

@@ -1,0 +1,43 @@
+"""numerics on the device, where it reads values back without the other checks noticing."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from harness import DEVICES, assert_as_labelled, labelled_tests, run_pytest
+
+CASES = Path(__file__).with_name("cases") / "together"
+KERNEL = "__global__ void fill() {}\nvoid launch(cudaStream_t stream) { fill<<<1, 1, 0, stream>>>(); }\n"
+
+
+@pytest.fixture(scope="module", params=DEVICES)
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("together")
+    shutil.copy(CASES / "test_on_the_device.py", folder)
+    (folder / "kernel.cu").write_text(KERNEL)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def together(project, device):
+    return run_pytest(project, "--gpucheck", "--gpucheck-checks=all", device=device)
+
+
+@pytest.mark.parametrize(("test", "expected"), labelled_tests(CASES).items())
+def test_labelled_case_with_all_checks(together, test, expected):
+    assert_as_labelled(together, test, expected)
+
+
+@pytest.mark.parametrize("check", ["races", "numerics", "context", "launches"])
+def test_a_check_alone_finds_what_it_finds_in_company(together, project, device, check):
+    alone = run_pytest(project, "--gpucheck", f"--gpucheck-checks={check}", device=device)
+
+    def of_check(outcome):
+        return [(f["nodeid"], f["line"], f["message"]) for f in outcome.findings() if f["check"] == check]
+
+    assert of_check(alone) == of_check(together) != []
