@@ -16,7 +16,9 @@ SD = math.sqrt(26 / 3)
 def judge(condition, values, previous=None, is_first=None, **parameters):
     watchpoint = Watchpoint("param:*", condition, parameters)
     arrays = [None if array is None else InMemory(np.array(array)) for array in (values, previous)]
-    return watchpoint.judge(Reading("param", "w", 0, 1), *arrays, previous is None if is_first is None else is_first)
+    return watchpoint.judge(
+        Reading("param", "w", 0, 1), *arrays, previous is None if is_first is None else is_first
+    )
 
 
 # The number, the name, a parameter, and the value of its statistic for X.
@@ -40,7 +42,9 @@ THRESHOLDS = [
 def test_threshold_just_above_below_and_at_the_value(number, name, parameter, actual):
     previous = BEFORE if "change" in name else None
     bounds = {"range_start_inclusive": 0, "range_end_inclusive": 1} if name == "range" else {}
-    below, at, above = (judge(number, X, previous, **{parameter: actual + step}, **bounds) for step in (-1e-6, 0, 1e-6))
+    below, at, above = (
+        judge(number, X, previous, **{parameter: actual + step}, **bounds) for step in (-1e-6, 0, 1e-6)
+    )
     hit, miss = (above, below) if parameter.endswith("_lt") else (below, above)
     assert (hit.condition, hit.actual, hit.error_code) == (name, pytest.approx(actual, rel=1e-14), 0)
     assert miss is None
@@ -70,12 +74,21 @@ def test_defaults():
 
 def test_any_parameter_hits_and_each_has_a_verdict():
     hit = judge("too_large", X, max_gt=9, mean_gt=0)
-    assert [tuple(vars(verdict).values()) for verdict in hit.parameters] == [("max_gt", 9, 5, False), ("mean_gt", 0, 1, True)]
+    assert [tuple(vars(verdict).values()) for verdict in hit.parameters] == [
+        ("max_gt", 9, 5, False),
+        ("mean_gt", 0, 1, True),
+    ]
 
 
 @pytest.mark.parametrize(
     ("values", "previous", "code"),
-    [([math.nan], [1], 1), ([math.inf], [1], 2), ([1], [math.nan], 1), ([1], [1, 1], 4), ([math.nan, math.inf], None, 7)],
+    [
+        ([math.nan], [1], 1),
+        ([math.inf], [1], 2),
+        ([1], [math.nan], 1),
+        ([1], [1, 1], 4),
+        ([math.nan, math.inf], None, 7),
+    ],
 )
 def test_error_code_says_why_there_is_no_verdict(values, previous, code):
     hit = judge("change_too_large", values, previous, is_first=False)
@@ -100,7 +113,12 @@ def test_pieces_add_up_to_the_whole(seed):
     x, p = (random.normal(1e6, 1, random.integers(2 * PIECE, 3 * PIECE) if i else 1) for i in (1, 0))
     p = x + p * random.normal(0, 1e-8, x.size)
     found = measure(InMemory(x), InMemory(p), {"epsilon": 0})
-    expected = {"max": x.max(), "mean": x.mean(), "sd": x.std(ddof=1), "abs_mean_update_ratio": abs(x - p).mean() / abs(p).mean()}
+    expected = {
+        "max": x.max(),
+        "mean": x.mean(),
+        "sd": x.std(ddof=1),
+        "abs_mean_update_ratio": abs(x - p).mean() / abs(p).mean(),
+    }
     assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-9)
 
 

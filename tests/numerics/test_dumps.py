@@ -52,7 +52,9 @@ def folder(tmp_path, request):
 
 
 def summary(hits):
-    return [(hit.watchpoint_id, hit.name, hit.slot, hit.iteration, hit.actual, hit.error_code) for hit in hits]
+    return [
+        (hit.watchpoint_id, hit.name, hit.slot, hit.iteration, hit.actual, hit.error_code) for hit in hits
+    ]
 
 
 def test_two_watchpoints_hit_in_order_of_time_until_one_is_removed(folder):
@@ -94,7 +96,9 @@ def test_a_name_that_starts_another_is_not_confused_with_it(folder):
     assert not dump.read("output:Cast-op4", 0).any()
 
 
-@pytest.mark.parametrize("text", [b"\xef\xbb\xbf0\r\n1\r\n2", "0\n1\n2\n".encode("utf-16"), b'"0",\n"1",\n"2",\n'])
+@pytest.mark.parametrize(
+    "text", [b"\xef\xbb\xbf0\r\n1\r\n2", "0\n1\n2\n".encode("utf-16"), b'"0",\n"1",\n"2",\n']
+)
 def test_previous_value_is_that_of_the_previous_iteration_that_ran(tmp_path, text):
     for iteration in (0, 2):
         save(tmp_path, iteration, "Parameter.w.0.0.1.output.0.DefaultFormat", [1])
@@ -137,7 +141,15 @@ def test_damaged_files_are_named_and_the_rest_is_checked(tmp_path, capsys):
     assert main(["watch", str(tmp_path), "output:*", "max_gt", "param=1"]) == 1
     output = capsys.readouterr().out
     assert "output:good in iteration 0 is max_gt: max = 2 > 1" in output
-    problems = {cut: "truncated", headless: "not a .npy", empty: "not a .npy", pickled: "holds pickled", text: "holds <U1", foreign: "not named like", raw: "MindSpore's raw"}
+    problems = {
+        cut: "truncated",
+        headless: "not a .npy",
+        empty: "not a .npy",
+        pickled: "holds pickled",
+        text: "holds <U1",
+        foreign: "not named like",
+        raw: "MindSpore's raw",
+    }
     for path, problem in problems.items():
         assert f"not checked: {path}: {problem}" in output
     assert output.endswith("1 hit in 1 tensor, 7 files not checked\n")
@@ -165,7 +177,9 @@ def test_a_large_tensor_is_read_in_pieces(tmp_path):
 def test_a_dump_of_version_1_opens():
     dump = Dump(Path(__file__).with_name("dumps") / "version-1")
     dump.add("param:head.weight", "change_too_large", abs_mean_update_ratio_gt=0)
-    assert [(hit.test, hit.iteration) for hit in dump.check()] == [("test_dumped.py::test_training[a/b.c]", step) for step in (1, 2, 3)]
+    assert [(hit.test, hit.iteration) for hit in dump.check()] == [
+        ("test_dumped.py::test_training[a/b.c]", step) for step in (1, 2, 3)
+    ]
     assert dump.read("input:backbone", 1)[0].tolist() == [0, 2]
 
 
@@ -189,7 +203,9 @@ def test_command_refuses(folder, capsys, version, arguments, message):
 
 def test_command_needs_no_torch():
     folder = Path(__file__).with_name("dumps") / "version-1"
-    program = "import sys; sys.modules['torch'] = None; from pytest_gpucheck.cli import main; sys.exit(main())"
+    program = (
+        "import sys; sys.modules['torch'] = None; from pytest_gpucheck.cli import main; sys.exit(main())"
+    )
     command = [sys.executable, "-c", program, "watch", folder, "grad:*", "has_nan", "--iteration", "1"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "0 hits in 1 tensor\n")

@@ -25,7 +25,11 @@ def with_plugin_off():
 
 @pytest.mark.parametrize("test", TESTS)
 def test_outcome_is_as_named(with_plugin_off, test):
-    results = {result for name, result in with_plugin_off.outcomes.items() if f"{name}[".startswith(f"test_watched.py::{test}[")}
+    results = {
+        result
+        for name, result in with_plugin_off.outcomes.items()
+        if f"{name}[".startswith(f"test_watched.py::{test}[")
+    }
     assert results == {"passed" if test.startswith("test_passes") else "failed"}
     assert bool(with_plugin_off.unchecked(test)) == test.startswith("test_passes_but")
 
@@ -54,14 +58,21 @@ def test_last_gradients_are_read(with_plugin_off):
 
 
 def test_pattern_that_matches_nothing_is_a_usage_error(with_plugin_off):
-    assert "usage error: 'param:haed.*' matches nothing. The nearest names: param:head." in with_plugin_off.output
+    assert (
+        "usage error: 'param:haed.*' matches nothing. The nearest names: param:head."
+        in with_plugin_off.output
+    )
 
 
 @pytest.mark.parametrize(
     ("source", "arguments", "message"),
     [
         ("@pytest.mark.gpucheck_watch('grad:*', 'max_gt')", [], "max_gt needs a threshold"),
-        ("", ["-ogpucheck_watch=weight has_nan"], "gpucheck_watch: 'weight has_nan': the target 'weight' must"),
+        (
+            "",
+            ["-ogpucheck_watch=weight has_nan"],
+            "gpucheck_watch: 'weight has_nan': the target 'weight' must",
+        ),
         ("", ["--gpucheck-dump=."], "holds a dump that gpucheck did not write"),
     ],
 )

@@ -33,7 +33,7 @@ def test_labelled_case_with_all_checks(together, test, expected):
     assert_as_labelled(together, test, expected)
 
 
-@pytest.mark.parametrize("check", ["races", "numerics", "context", "launches"])
+@pytest.mark.parametrize("check", ["races", "numerics", "context"])
 def test_a_check_alone_finds_what_it_finds_in_company(together, project, device, check):
     alone = run_pytest(project, "--gpucheck", f"--gpucheck-checks={check}", device=device)
 

@@ -111,4 +111,4 @@ class Scope:
 def _is_our_verdict(error: BaseException) -> bool:
     """Another check's finding is no failure of the test's own."""
     first = error.__traceback__
-    return bool(first and not first.tb_next and origin_of(first.tb_frame.f_code.co_filename) == "plugin")
+    return bool(first and origin_of(first.tb_frame.f_code.co_filename) == "plugin")

@@ -16,7 +16,7 @@ from pytest_gpucheck.checks.context.changes import Switch
 
 _C: Any = torch._C
 _SAVE_AND_RESTORE = "Save the old value and put it back in a finally block, or in a fixture after its yield."
-_MONKEYPATCH = "In a test, use monkeypatch.setattr({}, {!r}, ...), which puts the old value back."
+_MONKEYPATCH = "In a test, use monkeypatch.setattr({}, {!r}, ...), which puts it back."
 _CUDA = int(_C._autograd.DeviceType.CUDA)
 _PRECISION_SETTERS = (
     "_set_fp32_precision_setter",

@@ -38,18 +38,16 @@ class Region:
     def judge(
         self, inputs: list[Operand], outputs: list[Operand], ledger: Ledger, place: Callable[[], Place]
     ) -> None:
-        if not any(x.kinds for x in outputs):
-            if self.handles_non_finite:
-                for birth in ledger.carried(inputs):
-                    birth.repaired = True
-            return
-        # A lone -Inf may be a mask. A mask inside may also become NaN, so only a NaN constant explains NaN.
-        harmless = Kinds.MINUS_INF | self.literals
-        if self.allocates:
-            return
-        suspects = tuple(x for x in outputs if x.kinds & ~harmless or ledger.carried(inputs))
-        named = tuple(replace(x, name="input", position=i) for i, x in enumerate(inputs))
-        ledger.forward(Call(COMPILED_REGION, named, suspects), place)
+        # -Inf may be a mask. A mask may become NaN inside, so only a NaN constant explains NaN.
+        carried = union(x.kinds for x in inputs if ledger.carried([x]))
+        harmless = (Kinds.MINUS_INF | self.literals) & ~carried
+        suspects = tuple(x for x in outputs if x.kinds & ~harmless)
+        if not suspects and self.handles_non_finite:
+            for birth in ledger.carried(inputs):
+                birth.repaired = True
+        elif suspects and not self.allocates:
+            named = tuple(replace(x, name="input", position=index) for index, x in enumerate(inputs))
+            ledger.forward(Call(COMPILED_REGION, named, suspects), place)
 
 
 class CompiledRegions:

@@ -63,7 +63,9 @@ def is_log_of_zero(call: Call) -> bool:
 
 def makes_mask(call: Call) -> bool:
     """-Inf from a value that already stood for it, such as `finfo.min` or -1e9."""
-    if call.made != Kinds.MINUS_INF or (call.operation in ADDITIONS and dict(call.numbers).get("alpha", 1) != 1):
+    if call.made != Kinds.MINUS_INF or (
+        call.operation in ADDITIONS and dict(call.numbers).get("alpha", 1) != 1
+    ):
         return False
     if call.operation in _SCALINGS:  # Two large tensors are an ordinary overflow.
         if sum(operand.shape != () and operand.dtype in LARGEST for operand in call.read) > 1:

@@ -44,6 +44,7 @@ def test_switched_off_by_marker():
     torch.zeros(1) / 0
 
 
+@pytest.mark.gpucheck_ignore("nan", reason="the signal may come before the repair")
 def test_ctrl_c_is_not_swallowed():
     for _ in range(10):
         timer = threading.Timer(0.005, os.kill, (os.getpid(), signal.SIGINT))
@@ -51,7 +52,6 @@ def test_ctrl_c_is_not_swallowed():
             timer.start()
             for _ in range(20_000):
                 (torch.zeros(1) / 0).nan_to_num()
-    torch.zeros(1).isnan()
 
 
 def test_fused_fast_path_stays_on():

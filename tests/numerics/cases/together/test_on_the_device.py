@@ -27,8 +27,8 @@ def test_bug_block_is_reused_while_it_is_read():
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         batch.sum()
-    del batch
-    torch.zeros(1024, device="cuda")  # expect: reuse-race
+    del batch  # expect: reuse-race
+    torch.zeros(1024, device="cuda")
 
 
 def test_bug_leak_in_a_test_that_overflows():

@@ -3,7 +3,7 @@ import torch
 from test_watched import Net, train
 
 
-@pytest.mark.parametrize("name", ["a/b.c", "long" * 100])
+@pytest.mark.parametrize("name", ["a/b.c", pytest.param("", id="long" * 100)])
 def test_training(name):
     train(Net())
 
