@@ -57,11 +57,11 @@ def test_only_the_test_that_leaks_is_blamed_and_nothing_is_restored(scopes):
 
 def test_report(scopes):
     report = """
-        state-leak: test_scopes.py:76 leaves cudnn.benchmark at True (it was False)
+        state-leak: test_scopes.py:75 leaves cudnn.benchmark at True (it was False)
 
           Set, and not put back before the test ended, at
-            test_scopes.py:76 in test_fails_before_it_restores
-              76 | torch.backends.cudnn.benchmark = True
+            test_scopes.py:75 in test_fails_before_it_restores
+              75 | torch.backends.cudnn.benchmark = True
 
           Why: the setting is global, so later tests run with it, and pass or fail by their order.
           Fix: In a test, use monkeypatch.setattr(torch.backends.cudnn, 'benchmark', ...), which puts it back.
