@@ -38,7 +38,7 @@ def main(arguments: argparse.Namespace) -> int:
     try:
         if not named:
             raise BadSetting("; ".join(problems))
-        batch, reports = Batch(named), vars(arguments)
+        batch, reports = Batch(named), outputs.values_of(arguments)
         outputs.refuse_bad_paths(reports, [batch.policy.baseline_path, *batch.check.files.values()])
     except (BadSetting, BadFile) as error:
         print(f"gpucheck: {error}", file=sys.stderr)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import functools
 import linecache
@@ -14,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from pytest_gpucheck import ignore_comments
+from pytest_gpucheck.checks.launches.folders import SUFFIXES as CUDA_SUFFIXES
 from pytest_gpucheck.findings import Finding, Location, from_fields
 from pytest_gpucheck.ignore_comments import IgnoreComment
 from pytest_gpucheck.patterns import matches_nodeid
 
-CUDA_SUFFIXES = (".cu", ".cuh")
 _COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^\[]*\])")
 _RULE_AND_PATTERN = re.compile(r"([\w-]+)(?:\s*(?:=|:(?!:))\s*|\s+)(\S.*)")
 
@@ -109,13 +108,9 @@ def _python_comments(root: Path, path: str) -> list[tuple[range, IgnoreComment]]
 
 def _cuda_comments(root: Path, path: str) -> Iterator[IgnoreComment]:
     """Only to list the unused ones: the launch scanner itself decides which lines they cover."""
-    data = (root / path).read_bytes()
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for number, line in enumerate(
-        re.split(r"\r\n?|\n", data.decode("utf-16" if wide else "utf-8", "replace")), 1
-    ):
-        if start := re.search(r"//|/\*", re.sub(r'"[^"]*"', lambda text: " " * len(text[0]), line)):
-            yield from filter(None, [ignore_comments.parse(line[start.end() :], path, number)])
+    from pytest_gpucheck.checks.launches import comments, source
+
+    return (comment for _, comment in comments.find(source.SourceFile(root / path), path))
 
 
 def comment_on(root: Path, location: Location, rule: str) -> IgnoreComment | None:

@@ -3,7 +3,7 @@
 import functools
 
 import pytest
-from cuda_projects import CASES, labels, places, scanner_of
+from cuda_projects import CASES, labels, places, scan_text, scanner_of
 
 from pytest_gpucheck.checks.launches.folders import files_to_scan
 
@@ -18,3 +18,28 @@ def test_findings_are_as_labelled(project, path):
     assert scan.skipped == []
     # An xdist worker may get any file first.
     assert scanner_of(project).scan(path).findings == scan.findings
+
+
+STEP = "step<float><<<4, 64, 0, s>>>"
+CHECK = "C10_CUDA_KERNEL_LAUNCH_CHECK();"
+
+
+@pytest.mark.parametrize(
+    ("snippet", "lines"),
+    [
+        # Bare statements: a launch is lost to the next one, with or without other work between them.
+        (
+            f"{STEP}(a);\n{CHECK}\n{STEP}(a);\n\n{STEP}(a);\n{CHECK}\n{STEP}(a);\nother;\n{STEP}(a);\n{CHECK}\n"
+            f"{STEP} (a);\n{CHECK}\n{STEP} ( a , b ) ;\n\n  {CHECK}\n",
+            [3, 7],
+        ),
+        # Macros that nothing uses, each with its check on a continued line.
+        (
+            f"#define A(x) {STEP} ( x ) ; \\\n {CHECK}\n\n"
+            f"#define B(T) \\\n k<T> \\\n <<<1, 2>>>( \\\n a); \\\n {CHECK}\n",
+            [],
+        ),
+    ],
+)
+def test_snippets_like_those_of_pytorchs_own_check(tmp_path, snippet, lines):
+    assert places(scan_text(tmp_path, snippet)) == [("unchecked-launch", line) for line in lines]

@@ -92,7 +92,8 @@ def test_where_no_fix_is_safe_the_finding_says_why(tmp_path, source, reason):
         ('#include "debug.h"\n', '#include "debug.h"\n#include <c10/cuda/CUDAException.h>\n'),
         (
             "#ifndef OP\n#define OP\n#include <ATen/ATen.h> /* a\nb */\n#endif\n",
-            "#ifndef OP\n#define OP\n#include <ATen/ATen.h> /* a\nb */\n#include <c10/cuda/CUDAException.h>\n#endif\n",
+            "#ifndef OP\n#define OP\n#include <ATen/ATen.h> /* a\nb */\n"
+            "#include <c10/cuda/CUDAException.h>\n#endif\n",
         ),
         (
             f'{TORCH}namespace a {{\n#include "debug.h"\n}}\n',

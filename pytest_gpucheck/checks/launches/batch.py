@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import difflib
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,16 @@ from pytest_gpucheck.checks.launches.scanner import FileScan
 from pytest_gpucheck.engine import Engine
 from pytest_gpucheck.findings import Finding, Result
 from pytest_gpucheck.results import Results
-from pytest_gpucheck.settings import CHECKS, ENABLED, STRICT, Setting
+from pytest_gpucheck.settings import CHECKS, ENABLED, STRICT, BadSetting, Setting
 
 _SKIPPED_FOLDERS: Setting[list[str]] = Setting("norecursedirs", "", list(folders.SKIPPED), "args")
+
+
+def _refuse_misspellings(kind: str, written: Iterable[str], ours: Collection[str]) -> None:
+    """Any other unknown name may be another check's, and those cannot be loaded without pytest."""
+    for name in written:
+        if name not in ours and (close := difflib.get_close_matches(name, ours, n=1, cutoff=0.9)):
+            raise BadSetting(f"unknown {kind} '{name}'. Did you mean '{close[0]}'?")
 
 
 class Batch:
@@ -33,6 +41,10 @@ class Batch:
         self.engine.add([Launches])
         self.policy = policy.Policy(self.engine)
         self.policy.read_baseline()
+        rules = [entry.partition("=")[0] for entry in self.engine.run[policy.SEVERITY]]
+        rules += [rule for suppression in self.policy.ignored for rule in suppression.rules]
+        _refuse_misspellings("rule", rules, self.engine.rules)
+        _refuse_misspellings("setting", written, [setting.key for setting in known])
         self.check = check = self.engine.get(Launches)
         check.named, check.skipped_folders = list(named), self.engine.run[_SKIPPED_FOLDERS]
         files = folders.files_to_scan(named, check.skipped_folders)

@@ -226,8 +226,6 @@ class _ExpressionReader(StatementReader):
             self._follow_status(self._event(Kind.CHECK, index), index, statement)
         elif name in vocabulary.CLEARS_ERROR:
             self._event(Kind.CLEAR, index)
-        elif self._never_returns(index):
-            self.end_path()
         else:
             node = self._event(Kind.CALL, index)
             joint = texts[index - 1]
@@ -247,6 +245,8 @@ class _ExpressionReader(StatementReader):
             ):
                 node.target = target
                 target.lambda_uses.append((self.graph, node))
+            elif self._never_returns(index):
+                self.end_path()
         return past
 
     def _never_returns(self, index: int) -> bool:

@@ -33,7 +33,7 @@ class CudaItem(pytest.Item):
         """The check scans the file when this phase ends, so that a fault of ours cannot fail the item."""
 
     def reportinfo(self) -> tuple[Path, int, str]:
-        return self.path, 0, self.nodeid
+        return self.path, 0, f"[{NAME}] {self.nodeid.rpartition('::')[0]}"
 
 
 class CudaFile(pytest.File):

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import bisect
 import contextlib
 import gc
-import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -13,8 +11,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from pytest_gpucheck import ignore_comments
-from pytest_gpucheck.checks.launches import messages, streams
+from pytest_gpucheck.checks.launches import comments, messages, streams
 from pytest_gpucheck.checks.launches.fixes import Fix, Fixer, Unsafe, include_edits
 from pytest_gpucheck.checks.launches.layout import apply_edits
 from pytest_gpucheck.checks.launches.lexer import CHEVRONS, Token
@@ -117,7 +114,10 @@ class _FileScanner:
         self.result = FileScan(file)
         self.found: list[tuple[Site, Finding, Fix | None]] = []
         self.skipped: dict[tuple[Definition, str], int] = {}
-        self.comments = dict(self._ignore_comments())
+        self.comments: defaultdict[int, list[IgnoreComment]] = defaultdict(list)  # By the line covered.
+        for lines, comment in comments.find(file, scanner.name(file)):
+            for line in lines:
+                self.comments[line].append(comment)
 
     def scan(self) -> FileScan:
         file, result, name = self.file, self.result, self.scanner.name(self.file)
@@ -232,23 +232,6 @@ class _FileScanner:
             self.found.append(
                 (site, messages.default_stream_launch(site, stream, refusal, self.scanner.locate), fix)
             )
-
-    def _ignore_comments(self) -> Iterator[tuple[int, list[IgnoreComment]]]:
-        """By the line that they cover: their own, and the next if they stand alone."""
-        text, by_line = self.file.text, defaultdict(list)
-        starts = [start for start, _ in self.file.comments]
-        for match in re.finditer("(?i)gpucheck", text.content) if "gpucheck" in text.content.lower() else ():
-            position = bisect.bisect_right(starts, match.start())
-            start, end = self.file.comments[position - 1] if position else (0, 0)
-            line, (line_start, line_end) = text.line_number(match.start()), text.line_span(match.start())
-            words = text.content[max(start, line_start) : min(end, line_end)]
-            if match.start() < end and (
-                comment := ignore_comments.parse(words, self.scanner.name(self.file), line)
-            ):
-                around = self.file.directives.live[text.line_span(start)[0] : text.line_span(end - 1)[1]]
-                for covered in range(line, text.line_number(end - 1) + 1 + (not around.strip())):
-                    by_line[covered].append(comment)
-        yield from by_line.items()
 
     def _silencing(self, site: Site, rule: str) -> IgnoreComment | None:
         if not self.comments:

@@ -17,7 +17,6 @@ from pytest_gpucheck.checks.launches.source import Definition, SourceFile
 
 Goal = Literal["launch", "anything"]
 _ENDS_PATHS = vocabulary.NEVER_RETURNS | {"throw"}
-_EVENTS = vocabulary.LAUNCHES | vocabulary.STATUS_NAMES
 _MAY_AVOID_THEM = words_of("if switch for while return try break continue goto") | {"?", "&&", "||", "["}
 
 
@@ -79,7 +78,7 @@ def _position(definition: Definition) -> tuple[str, int]:
 
 
 def _always_ends_paths(definition: Definition) -> bool:
-    if definition.words.isdisjoint(_ENDS_PATHS) or not definition.words.isdisjoint(_EVENTS):
+    if definition.words.isdisjoint(_ENDS_PATHS):
         return False
     parentheses = 0
     for token in definition.tokens:
