@@ -30,7 +30,12 @@ class RandomProgram:
         return len(self.lines)
 
     def block(self, depth, in_loop):
-        return [self.statement(depth, in_loop) for _ in range(self.random.randint(1, 3))]
+        statements = []
+        for _ in range(self.random.randint(1, 3)):
+            statements.append(self.statement(depth, in_loop))
+            if statements[-1][0] in ("return", "throw", "break", "continue"):
+                break
+        return statements
 
     def statement(self, depth, in_loop):
         kinds = (

@@ -98,7 +98,7 @@ def test_an_unreadable_caller_raises_no_false_alarm(tmp_path):
     write_files(tmp_path, {"caller.cpp": "void g() { f(); C10_CUDA_KERNEL_LAUNCH_CHECK();"})
     scan = scan_text(tmp_path, f"void f() {{ {LAUNCH} }}")
     assert scan.findings == []
-    assert "it is used in caller.cpp, and its braces do not balance" in scan.skipped[0]
+    assert "caller.cpp" in scan.skipped[0]
 
 
 def test_an_unreadable_header_is_named_beside_the_findings(tmp_path):

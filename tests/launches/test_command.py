@@ -202,7 +202,7 @@ def test_the_command_needs_only_the_standard_library(tmp_path):
         "pytest_gpucheck",
         "scan",
         "--fix",
-        "--sarif=a.sarif",
+        "--json=a.json",
     ]
     environment = {"PYTHONPATH": str(Path(pytest_gpucheck.__file__).parents[1])}
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
