@@ -140,6 +140,8 @@ def test_detector_agrees_with_the_oracle(seed):
         assert bool(found) == bool(expected)
         if len(program.devices) <= 5:  # With more streams, an access can stand in for those that it follows.
             assert {(rule, site) for rule, _, site in found} == {(rule, site) for rule, _, site in expected}
+        first = min((site for _, _, site in expected), default=None)
+        assert first == min((site for _, _, site in found), default=None)
         rules |= {rule for rule, _, _ in found}
         clean += not found
     assert rules == {"stream-race", "reuse-race", "host-race"}

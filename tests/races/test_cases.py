@@ -22,14 +22,7 @@ def outcome_of(folder, device):
 @pytest.mark.parametrize(
     ("folder", "device", "test", "expected"),
     [
-        pytest.param(
-            folder,
-            device,
-            test,
-            expected,
-            id=f"{device}-{test}",
-            marks=pytest.mark.xdist_group(f"{folder}-{device}"),
-        )
+        pytest.param(folder, device, test, expected, id=f"{device}-{test}")
         for folder, device in RUNS
         for test, expected in labelled_tests(CASES / folder).items()
     ],

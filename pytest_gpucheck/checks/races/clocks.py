@@ -21,20 +21,23 @@ class Clocks:
         self._host: Clock = self._idle
         self._clocks: dict[int, Clock] = {}
         self._events: dict[int, tuple[Row, Clock]] = {}
+        self._horizons: dict[int, list[int]] = {}  # A cache.
 
     def know_streams(self, devices: Sequence[int]) -> None:
         """The device of each stream, the host's place included. The list only ever grows."""
         if more := len(devices) - len(self._devices):
             self._devices = np.array(devices)
+            self._horizons.clear()
             self._idle, self._host = np.pad(self._idle, (0, more)), np.pad(self._host, (0, more))
             self._clocks = {stream: np.pad(clock, (0, more)) for stream, clock in self._clocks.items()}
             self._events = {key: (row, np.pad(c, (0, more))) for key, (row, c) in self._events.items()}
 
-    def horizon(self, source: int, waiter: int) -> int:
-        """Work queued on `waiter` from now on follows the work of `source` up to this tick."""
-        by_host: int = self._host.item(source)
-        by_stream: int = self._clocks.get(waiter, self._idle).item(source)
-        return by_host if by_host > by_stream else by_stream
+    def horizons(self, waiter: int) -> list[int]:
+        """For each stream, the last tick that precedes whatever is queued on `waiter` from now on."""
+        horizons = self._horizons.get(waiter)
+        if horizons is None:
+            horizons = self._horizons[waiter] = np.maximum(self._host, self._clocks.get(waiter, 0)).tolist()
+        return horizons
 
     def record(self, row: Row) -> None:
         self._events[row[SUBJECT]] = row, self._clocks.get(row[STREAM], self._idle)
@@ -59,6 +62,7 @@ class Clocks:
         for stream in [stream for stream in self._clocks if on_device[stream]]:
             np.maximum(host, self._clocks.pop(stream), out=host)  # It may have waited for another device.
         self._host = host
+        self._horizons.clear()
 
     def _advance(self, waiter: int, clock: Clock, source: int, tick: int) -> None:
         merged = np.maximum(self._host if waiter == HOST else self._clocks.get(waiter, self._idle), clock)
@@ -66,5 +70,7 @@ class Clocks:
             merged[source] = tick
         if waiter == HOST:
             self._host = merged
+            self._horizons.clear()
         else:
             self._clocks[waiter] = merged
+            self._horizons.pop(waiter, None)

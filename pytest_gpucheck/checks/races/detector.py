@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 from pytest_gpucheck.checks.races import footprints
+from pytest_gpucheck.checks.races.blocks import Block, Extents, History
 from pytest_gpucheck.checks.races.clocks import Clocks
 from pytest_gpucheck.checks.races.footprints import Shape
 from pytest_gpucheck.checks.races.race import Race, RuleName, Wait
@@ -32,21 +33,7 @@ from pytest_gpucheck.device.events import (
 MAX_VIEWS = 512  # Remembered per block and stream, for reads and for writes.
 MAX_RACES = 100  # With different lines, per test.
 _SURROUNDINGS = 400
-_STREAMS_BEFORE_PRUNING = 4
-
-# One stream's last access to each view, oldest first, by (kind, layout, start).
-History = dict[Row, Row]
-
-
-class Block:
-    __slots__ = ("born", "forgotten", "reads", "writes")
-
-    def __init__(self, born: tuple[Row, Row] | None = None) -> None:
-        self.born = born  # The owner's last use of a block that this one may be, and that block's free.
-        self.reads: dict[int, History] = {}
-        self.writes: dict[int, History] = {}
-        # By (stream, writes): the last tick, first byte and end of what was dropped from a full history.
-        self.forgotten: dict[tuple[int, bool], tuple[int, int, int]] | None = None
+_CROWD = 4  # With more streams than this, a block gets an index, and its histories are pruned.
 
 
 class Detector:
@@ -75,7 +62,7 @@ class Detector:
                 if block is None:
                     block = blocks[row[SUBJECT]] = Block()
                 writes = block.writes
-                if writes and (len(writes) > 1 or stream not in writes):
+                if (writes and (len(writes) > 1 or stream not in writes)) or block.extents:
                     self._check(row, block)
                 elif kind >= WRITE:
                     reads, born = block.reads, block.born
@@ -109,25 +96,38 @@ class Detector:
 
     def _check(self, row: Row, block: Block) -> None:
         stream, writes = row[STREAM], row[KIND] >= WRITE
+        horizons = self.clocks.horizons(stream)
         latest: dict[int, Row] = {}  # One conflict per other stream: waiting for it settles the earlier ones.
         for histories in (block.writes, block.reads) if writes else (block.writes,):
-            crowded = writes and len(histories) > _STREAMS_BEFORE_PRUNING
-            for other, history in list(histories.items()) if crowded else histories.items():
-                if other == stream:
-                    continue
-                earlier = self._latest_conflict(row, history, self.clocks.horizon(other, stream))
-                if earlier and (other not in latest or latest[other][TICK] < earlier[TICK]):
-                    latest[other] = earlier
-                elif crowded and self._supersedes(row, history):
-                    del histories[other]
-        for earlier in latest.values():
-            self._report("host-race" if stream == HOST else "stream-race", earlier, row)
+            others = histories if len(histories) <= _CROWD else self._in_the_way(row, block, histories)
+            for other, history in others.items():
+                if other != stream and next(reversed(history.values()))[TICK] > horizons[other]:
+                    earlier = self._latest_conflict(row, history, horizons[other])
+                    if earlier and (other not in latest or latest[other][TICK] < earlier[TICK]):
+                        latest[other] = earlier
+        if latest:
+            for earlier in latest.values():
+                self._report("host-race" if stream == HOST else "stream-race", earlier, row)
+        elif block.forgotten:
+            self._check_forgotten(row, block.forgotten)
         if writes and block.born:
             use, free = block.born
-            if use[STREAM] not in latest and not self._is_ordered(use, stream):
+            if use[TICK] > horizons[use[STREAM]] and use[STREAM] != stream and use[STREAM] not in latest:
                 self._report("stream-race", use, row, free)
-        if block.forgotten and not latest:
-            self._check_forgotten(row, block.forgotten)
+        if block.extents:
+            block.extents[writes].add(stream, row[START], self._end(row))
+
+    def _in_the_way(self, row: Row, block: Block, histories: dict[int, History]) -> dict[int, History]:
+        if not block.extents:
+            block.extents = Extents(), Extents()
+            for extents, by_stream in zip(block.extents, (block.reads, block.writes), strict=True):
+                for earlier in (earlier for history in by_stream.values() for earlier in history.values()):
+                    extents.add(earlier[STREAM], earlier[START], self._end(earlier))
+        near = block.extents[histories is block.writes].streams_in(row[START], self._end(row))
+        for other in near:
+            if other != row[STREAM] and other in histories and self._supersedes(row, histories[other]):
+                del histories[other]
+        return {other: histories[other] for other in near if other in histories}
 
     def _latest_conflict(self, row: Row, history: History, horizon: int) -> Row | None:
         for earlier in reversed(history.values()):
@@ -159,7 +159,7 @@ class Detector:
         )
 
     def _is_ordered(self, earlier: Row, stream: int) -> bool:
-        return earlier[STREAM] == stream or earlier[TICK] <= self.clocks.horizon(earlier[STREAM], stream)
+        return earlier[STREAM] == stream or earlier[TICK] <= self.clocks.horizons(stream)[earlier[STREAM]]
 
     def _forget_oldest(self, block: Block, history: History) -> None:
         row = history.pop(next(iter(history)))
@@ -170,7 +170,7 @@ class Detector:
 
     def _check_forgotten(self, row: Row, forgotten: dict[tuple[int, bool], tuple[int, int, int]]) -> None:
         for (other, wrote), (tick, start, end) in forgotten.items():
-            unordered = other != row[STREAM] and tick > self.clocks.horizon(other, row[STREAM])
+            unordered = other != row[STREAM] and tick > self.clocks.horizons(row[STREAM])[other]
             if unordered and (wrote or row[KIND] >= WRITE) and start < self._end(row) and row[START] < end:
                 self.undecided.add(
                     f"a stream used over {MAX_VIEWS} views of a shared tensor between two waits"
