@@ -16,7 +16,7 @@ def why(race: Race, names: Names) -> str:
             f"a non_blocking copy returns before it is done, and the host has not waited for {source} since."
         )
     elif race.rule == "reuse-race":
-        cause = f"freed memory goes straight back to {waiter}, which has not waited for {source} since the {access}."
+        cause = f"freed memory goes straight back to {waiter}, which has not waited for {source} since."
     else:
         cause = f"{waiter} has not waited for {source} since the {access}, and neither has the host."
         if race.free:

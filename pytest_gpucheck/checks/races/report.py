@@ -61,7 +61,7 @@ def _evidence(race: Race, names: Names) -> tuple[Evidence, ...]:
         freed_by = Evidence("The tensor of that earlier access was freed", names.stack(race.free.site))
         return second, first, freed_by, _tensor(later, names)
     shown = later if names.tap.layout(later.layout).dtype else earlier  # A NumPy array's has no name.
-    return second, first, _tensor(shown, names, _shared_bytes(earlier, later, names))
+    return second, first, _tensor(shown, names, _shared_bytes(earlier, later, names) * (shown is later))
 
 
 def _tensor(access: Event, names: Names, shared: str = "") -> Evidence:
@@ -75,9 +75,9 @@ def _bounds(access: Event, names: Names) -> tuple[int, int]:
 
 def _shared_bytes(earlier: Event, later: Event, names: Names) -> str:
     one, two = _bounds(earlier, names), _bounds(later, names)
-    if one == two:
+    if one == two or Shape.of(names.tap.layout(later.layout)).steps:
         return ""
-    return f"; the views meet within bytes {max(one[0], two[0])} to {min(one[1], two[1]) - 1} of its memory"
+    return f", of which bytes {max(one[0], two[0]) - two[0]} to {min(one[1], two[1]) - 1 - two[0]} are shared"
 
 
 def _plain(access: Event, names: Names) -> dict[str, Any]:

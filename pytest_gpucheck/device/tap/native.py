@@ -18,7 +18,7 @@ from pytest_gpucheck.sources import origin_prefixes
 Callback = ctypes.CFUNCTYPE(None)
 Numbers = POINTER(c_int64)
 
-_ORIGINS = ("user", "library", "plugin", "runner", "bottom")  # As in sites.cpp.
+_ORIGINS = ("user", "library", "plugin", "runner", "bottom", "printer")  # As in sites.cpp.
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "start": (c_bool,),
     "stop": (None,),
@@ -83,6 +83,9 @@ def load() -> Native:
     sources = Path(__file__).with_name("cpp")
     native = Native(build("tap", sources, {"interpreter_stubs.h": _interpreter_stubs()}))
     for prefix, origin in origin_prefixes():
+        if Path(prefix).name == "_pytest":
+            for printer in ("_io/", "assertion/util.py", "assertion/_"):
+                native.add_prefix(prefix + printer, _ORIGINS.index("printer"))
         # Below pluggy there is only pytest, and the script that started it.
         native.add_prefix(prefix, _ORIGINS.index("bottom" if Path(prefix).name == "pluggy" else origin))
     for name, style in effects.STYLES.items():

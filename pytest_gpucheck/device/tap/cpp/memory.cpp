@@ -99,7 +99,7 @@ void on_allocation(uintptr_t address, int64_t tick, int site) {
   Lock lock;
   Block& block = device_blocks[address] = {++block_count, device, site};
   block.state.owner = stream;
-  if (hidden_depth) return;
+  if (hidden_depth || site == EXPLAINING) return;
   block.state.allocated = tick;
   append({.kind = ALLOCATE, .stream = stream, .site = site, .subject = block.id, .tick = tick, .thread = thread});
 }
@@ -173,7 +173,7 @@ std::optional<BlockState> state_of(const Access& access) {
 void log_access(const Access& access) {
   Lock lock;
   Block* block = block_of(access);
-  if (!block) return;
+  if (!block || access.row.site == EXPLAINING) return;
   block->state.last_used = std::max(block->state.last_used, access.row.tick);
   append(access.row);
 }

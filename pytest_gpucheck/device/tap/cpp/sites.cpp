@@ -20,7 +20,7 @@ int get_current_graph_task_id();  // Its header takes seconds to compile.
 namespace gpucheck {
 namespace {
 
-enum Origin { USER, LIBRARY, PLUGIN, RUNNER, BOTTOM };  // As in native.py.
+enum Origin { USER, LIBRARY, PLUGIN, RUNNER, BOTTOM, PRINTER };  // As in native.py.
 constexpr size_t DEPTH = 6;
 
 struct Function {
@@ -51,8 +51,8 @@ struct HashKey {
 // Never destroyed: tensors are freed until the very end of the process.
 auto& prefixes = *new std::vector<std::pair<std::wstring, Origin>>;
 auto& functions = *new std::map<std::pair<std::wstring, std::wstring>, Function>;
-auto& site_ids = *new std::unordered_map<Key, int, HashKey>{{Key{}, 0}};
-auto& sites = *new std::deque<std::vector<Line>>(1);
+auto& site_ids = *new std::unordered_map<Key, int, HashKey>{{Key{}, 0}, {Key{.caller = EXPLAINING}, EXPLAINING}};
+auto& sites = *new std::deque<std::vector<Line>>(2);
 
 std::atomic<int> backward_site{0};
 thread_local int backward_depth = 0;
@@ -101,6 +101,7 @@ Key walk(int caller) {
     if (!frame.code) continue;
     Line line = line_at(frame);
     Origin origin = line.function->origin;
+    if (origin == PRINTER) return {.caller = EXPLAINING};
     if (origin == BOTTOM || (origin == RUNNER && count)) break;
     if (origin == LIBRARY && !library.function) library = line;
     if (origin != USER) continue;

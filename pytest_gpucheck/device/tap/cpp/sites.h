@@ -3,6 +3,9 @@
 
 namespace gpucheck {
 
+// pytest is printing a value for a failure's report. That is no access by the program.
+constexpr int EXPLAINING = 1;
+
 int current_site();
 
 // Whether the Python code that has started since `frame` is a hook of the program's, such as one for
