@@ -20,7 +20,13 @@ SIMULATED = ("--gpucheck", "--gpucheck-device=sim")
 
 def pair(test: str, rounds: int = 1) -> tuple[Side, Side]:
     plain, checked = (
-        Side(f"{TESTS}::{test}", *SIMULATED, f"--gpucheck-checks={checks}", "--gpucheck-strict", env={"ROUNDS": rounds})
+        Side(
+            f"{TESTS}::{test}",
+            *SIMULATED,
+            f"--gpucheck-checks={checks}",
+            "--gpucheck-strict",
+            env={"ROUNDS": rounds},
+        )
         for checks in ("launches", "races")
     )
     return plain, checked
@@ -57,7 +63,9 @@ def racy_tests() -> None:
         side.run_one_test(), side.run_one_test()
         side.finish(exit_code=1)
         for finding in sorted(json.loads(report.read_text())["findings"], key=lambda found: found["count"]):
-            print(f"{finding['count']:,} occurrences: one finding, {len(json.dumps(finding)):,} bytes of JSON")
+            print(
+                f"{finding['count']:,} occurrences: one finding, {len(json.dumps(finding)):,} bytes of JSON"
+            )
 
 
 def main() -> None:

@@ -23,7 +23,9 @@ ORDERS = re.compile(r"(^|\.)(wait|wait_stream|wait_event|synchronize|record_stre
 
 def waits(tree: ast.AST) -> list[ast.Expr]:
     statements = [node for node in ast.walk(tree) if isinstance(node, ast.Expr)]
-    found = [s for s in statements if isinstance(s.value, ast.Call) and ORDERS.search(ast.unparse(s.value.func))]
+    found = [
+        s for s in statements if isinstance(s.value, ast.Call) and ORDERS.search(ast.unparse(s.value.func))
+    ]
     return sorted(found, key=lambda statement: statement.lineno)
 
 

@@ -61,7 +61,9 @@ def test_marker_overrides_a_suppression_and_can_be_the_only_way_in(run):
 
 
 def test_missing_compiler_gets_one_message(run, tmp_path):
-    outcome = run(MARKED, *RACES, device="sim", env={"CXX": "no-such-c++", "GPUCHECK_CACHE": str(tmp_path / "cache")})
+    outcome = run(
+        MARKED, *RACES, device="sim", env={"CXX": "no-such-c++", "GPUCHECK_CACHE": str(tmp_path / "cache")}
+    )
     assert outcome.exit_code == pytest.ExitCode.USAGE_ERROR
     assert "CXX names 'no-such-c++', which was not found" in outcome.output
     assert "Traceback" not in outcome.output
@@ -134,7 +136,9 @@ PRETEND_TORCH_IS_NEW = "from pytest_gpucheck.device import versions\nversions.NE
 @pytest.mark.parametrize("device", DEVICES)
 def test_rough_use(run, tmp_path, device):
     (tmp_path / "conftest.py").write_text(PRETEND_TORCH_IS_NEW)  # So that the self-test runs too.
-    outcome = run(ROUGH, *RACES, "-ogpucheck_races_numpy=false", device=device.replace("nullcuda", "nullcuda-bare"))
+    outcome = run(
+        ROUGH, *RACES, "-ogpucheck_races_numpy=false", device=device.replace("nullcuda", "nullcuda-bare")
+    )
     failed = {name.partition("::")[2] for name, result in outcome.outcomes.items() if result != "passed"}
     assert failed == {"test_race_after_many_batches", "test_second_stream_appears_late"}
     assert [(f["line"], f["related"]["line"]) for f in outcome.findings()] == [(19, 18), (27, 23)]

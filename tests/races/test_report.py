@@ -5,7 +5,7 @@ import textwrap
 import pytest
 from harness import run_pytest
 
-PROGRAM = '''\
+PROGRAM = """\
 import threading
 import pytest, torch
 
@@ -86,7 +86,7 @@ def test_one_stream():
 
 def test_cpu():
     torch.ones(1)
-'''
+"""
 
 
 @pytest.fixture(scope="module")
@@ -156,9 +156,15 @@ def test_host_race_names_the_device_that_was_not_waited_for(outcome):
 @pytest.mark.parametrize(
     ("test", "near_miss"),
     [
-        ("backwards", "The wait at test_it.py:37 points the other way: stream 1 waits for the default stream."),
+        (
+            "backwards",
+            "The wait at test_it.py:37 points the other way: stream 1 waits for the default stream.",
+        ),
         ("early_wait", "Its last wait for stream 1, at test_it.py:42, came before the write."),
-        ("early_record", "The wait at test_it.py:50 is for an event that test_it.py:48 recorded before the write."),
+        (
+            "early_record",
+            "The wait at test_it.py:50 is for an event that test_it.py:48 recorded before the write.",
+        ),
         ("other_stream", "The wait at test_it.py:56 is for stream 2."),
     ],
 )
@@ -195,4 +201,4 @@ def test_values_that_pytest_prints_are_no_access(outcome):
 
 def test_summary_counts_tests_by_their_streams(outcome):
     assert "12 tests checked, 0 not checked, 9 errors; 2 simulated GPUs" in outcome.output
-    assert "races: 11 tests used the GPU, 8 of them several streams" in outcome.output
+    assert "races: 11 tests used the GPU, 9 of them several streams" in outcome.output

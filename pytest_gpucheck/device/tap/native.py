@@ -22,6 +22,7 @@ _ORIGINS = ("user", "library", "plugin", "runner", "bottom", "printer")  # As in
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "start": (c_bool,),
     "stop": (None,),
+    "see_operators": (None,),
     "has_trace": (c_bool,),
     "start_log": (None, Callback),
     "stop_log": (None,),

@@ -39,6 +39,7 @@ class Tap:
     def __init__(self) -> None:
         self.native = native.load()
         self._users = 0
+        self.sees_operators = False
         self._consume: Callable[[bytes], None] | None = None
         self._on_full = native.Callback(self.drain)
         self._draining = threading.Lock()
@@ -47,13 +48,17 @@ class Tap:
 
     # Life cycle
 
-    def acquire(self) -> None:
+    def acquire(self, operators: bool = True) -> None:
+        """Without `operators`, blocks have no size, and an operator costs nothing unless it allocates."""
         if not self._users:
             if not self.native.start():
                 raise CannotStart(SANITIZER_IS_ON)
             unobserved.adjust_depth = self.native.hide
             atexit.register(self._stop)  # Callbacks read Python's frames, so they must end before it does.
         self._users += 1
+        if operators and not self.sees_operators:
+            self.native.see_operators()
+            self.sees_operators = True
 
     def release(self) -> None:
         if self._users == 1:
@@ -64,6 +69,7 @@ class Tap:
         atexit.unregister(self._stop)
         self.native.stop_log()
         self.native.stop()
+        self.sees_operators = False
         unobserved.adjust_depth = None
 
     def _forget_parent(self) -> None:
@@ -214,10 +220,10 @@ def the_tap() -> Tap:
 
 
 @contextlib.contextmanager
-def open_tap() -> Iterator[Tap]:
+def open_tap(operators: bool = True) -> Iterator[Tap]:
     """Raises CannotStart. The device must have been chosen."""
     tap = the_tap()
-    tap.acquire()
+    tap.acquire(operators)
     try:
         yield tap
     finally:

@@ -26,7 +26,15 @@ if TYPE_CHECKING:
 @contextlib.contextmanager
 def installed(watcher: Watcher, watch_numpy: bool) -> Iterator[None]:
     with Patches(watcher.lasting_problems) as patches:
-        for module in (streams, backward, collectives, custom_operators, declared, triton_interpreter, graphs):
+        for module in (
+            streams,
+            backward,
+            collectives,
+            custom_operators,
+            declared,
+            triton_interpreter,
+            graphs,
+        ):
             module.install(watcher, patches)
         host_reads.install(watcher, patches, watch_numpy)
         if not watcher.simulated:  # There, every kernel is interpreted.

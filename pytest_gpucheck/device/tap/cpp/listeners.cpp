@@ -103,9 +103,10 @@ bool tap_start() {
   GPUTrace::haveState = true;
   auto& registered = device_guard_impl_registry[size_t(kCUDA)];
   if (!backend && registered) registered = new WatchedBackend(backend = registered);
-  start_operators();
   return running = true;
 }
+
+void tap_see_operators() { start_operators(); }
 
 void tap_stop() {
   running = false;

@@ -136,7 +136,9 @@ void start_operators() {
         at::RecordFunctionCallback(enter, leave).needsInputs(true).needsOutputs(true).scopes({at::RecordScope::FUNCTION}));
 }
 
-void stop_operators() { at::removeCallback(std::exchange(callback, 0)); }
+void stop_operators() {
+  if (callback) at::removeCallback(std::exchange(callback, 0));
+}
 
 int site_here() { return current && current->is_in_control() ? current->site() : current_site(); }
 
