@@ -43,3 +43,25 @@ CHECK = "C10_CUDA_KERNEL_LAUNCH_CHECK();"
 )
 def test_snippets_like_those_of_pytorchs_own_check(tmp_path, snippet, lines):
     assert places(scan_text(tmp_path, snippet)) == [("unchecked-launch", line) for line in lines]
+
+
+@pytest.mark.parametrize(
+    ("file", "function", "explanation"),
+    [
+        (
+            "wrappers.cu",
+            "empty_in_release_builds",
+            "`CHECK_KERNEL_LAUNCH` as defined at project_checks.cuh:23",
+        ),
+        ("idioms.cu", "only_synchronized", "cudaDeviceSynchronize does not return the error"),
+    ],
+)
+def test_what_looks_like_a_check_is_explained(file, function, explanation):
+    findings = shared_scanner(CASES / "basics").scan(CASES / "basics" / file).findings
+    assert [f.location.function for f in findings if explanation in f.why] == [function]
+
+
+def test_a_listed_name_counts_whatever_its_definition(tmp_path):
+    source = "#define DONE(stream)\nvoid f() { k<<<1, 1>>>(); DONE(s); }"
+    assert places(scan_text(tmp_path, source)) == [("unchecked-launch", 2)]
+    assert places(scan_text(tmp_path, source, check_names=["DONE"])) == []

@@ -58,6 +58,8 @@ def keep_whole_groups(tokens: Sequence[Token]) -> list[Token]:
 class Expansion:
     tokens: list[Token] = field(default_factory=list)
     uses: list[tuple[int, int, Token]] = field(default_factory=list)  # The outermost macros' spans and names.
+    # Where a macro of several definitions was expanded, with its name at the one taken.
+    choices: dict[int, Token] = field(default_factory=dict)
 
 
 def expand(definition: Definition, view: View, wanted: Collection[str] = ()) -> list[Expansion]:
@@ -142,6 +144,8 @@ class _Expander:
         self.budget -= len(body) + 1
         if self.budget < 0:
             raise Unreadable(f"its macros expand past the limit of {limits.MAX_EXPANDED_TOKENS:,} tokens")
+        if len(choices) > 1 and out is self.result.tokens and not self.view.leads(name.text, "launch"):
+            self.result.choices.setdefault(len(out), Token(name.text, macro.macro.start, macro.file))
         self.active.append(name.text)
         self._expand(body, out)
         self.active.pop()

@@ -44,6 +44,7 @@ class _ExpressionReader(StatementReader):
         self.view = view
         self.wanted = wanted
         self.macro_uses = expansion.uses
+        self.choices = expansion.choices
         self.body_start = 0
         self.lambdas: dict[str, Graph] = {}
         head = graph.definition.signature
@@ -68,6 +69,11 @@ class _ExpressionReader(StatementReader):
                 variable in self.read_in_lambdas
                 or (variable in self.read_anywhere and _is_read(node, variable)),
             )
+
+    def statement(self, index: int, end: int) -> int:
+        if index in self.choices:
+            self.go(self.node(Kind.CHOICE)).token = self.choices[index]
+        return super().statement(index, end)
 
     def expression(self, start: int, end: int, statement: int = -1) -> None:
         texts, index = self.texts, start
@@ -181,10 +187,17 @@ class _ExpressionReader(StatementReader):
         elif (index == statement and index + 1 == end) or name in self.view.symbols.check_names:
             self._call(index, index + 1, statement)  # A macro with no arguments.
         elif name in self.wanted and before not in (".", "->"):
-            self._event(Kind.CALL, index).call = Call(name)
+            self._event(Kind.CALL, index).call = Call(name, self._qualifier(index))
         elif texts[opening : opening + 3] == ["{", "}", "("]:
             return self._call(index, opening + 2, statement)
         return index + 1
+
+    def _qualifier(self, index: int) -> str:
+        return (
+            self.texts[self.code.before_template_arguments(index - 2)]
+            if self.texts[index - 1] == "::"
+            else ""
+        )
 
     def _variable(self, index: int, end: int, statement: int) -> None:
         texts, name = self.texts, self.texts[index]
@@ -231,7 +244,7 @@ class _ExpressionReader(StatementReader):
             joint = texts[index - 1]
             node.call = Call(
                 name if joint in (".", "->", "::") else self.object_types.get(name, name),
-                texts[self.code.before_template_arguments(index - 2)] if joint == "::" else "",
+                self._qualifier(index),
                 joint in (".", "->"),
                 len(self.code.arguments(opening + 1, past - 1)) if has_arguments else 0,
             )

@@ -106,9 +106,7 @@ class Fixer:
         """Raises `Unsafe` for whatever rules out both kinds of fix."""
         if site.api in DRIVER_LAUNCHES:
             raise Unsafe("it is a call of the driver API")
-        if any(
-            streams.runs_on_device(context, self.view) for context in self.program.contexts(site.definition)
-        ):
+        if any(self.view.is_device_code(context) for context in self.program.contexts(site.definition)):
             raise Unsafe("it is device code")
         if self.project.includes_any(self.file, _STABLE):
             raise Unsafe("the file uses PyTorch's stable ABI, which rules out the c10 headers")

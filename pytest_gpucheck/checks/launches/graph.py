@@ -21,6 +21,7 @@ class Kind(Enum):
     CHECK = auto()
     CLEAR = auto()
     CALL = auto()
+    CHOICE = auto()  # Of one of a macro's definitions.
     READ = auto()  # Of a variable that holds a status.
     WRITE = auto()
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pytest_gpucheck.checks.launches.fixes import CURRENT_STREAM
 from pytest_gpucheck.checks.launches.lexer import Token
 from pytest_gpucheck.checks.launches.paths import Loss, Trail
-from pytest_gpucheck.checks.launches.rules import DEFAULT_STREAM, UNCHECKED
+from pytest_gpucheck.checks.launches.rules import CHECK_NAMES, DEFAULT_STREAM, UNCHECKED
 from pytest_gpucheck.checks.launches.sites import Site
 from pytest_gpucheck.checks.launches.streams import DefaultStream
 from pytest_gpucheck.checks.launches.vocabulary import RUNTIME_LAUNCHES
@@ -51,6 +51,17 @@ def _path(trail: Trail, locate: Locate) -> list[Evidence]:
     return steps
 
 
+def _near_miss(loss: Loss, locate: Locate) -> str:
+    if not (name := loss.near_miss):
+        return ""
+    if name.text.endswith("Synchronize"):
+        return f"\n{name.text} does not return the error of a launch that never started."
+    return (
+        f"\n`{name.text}` as defined at {locate(name)} can pass without using the last error.\n"
+        f"To count it as a check in every build, list it in {CHECK_NAMES.key}."
+    )
+
+
 def unchecked_launch(site: Site, loss: Loss, check_macro: str, refusal: str, locate: Locate) -> Finding:
     """`check_macro` is empty where PyTorch's is out of reach."""
     location = locate(site.token)
@@ -67,7 +78,7 @@ def unchecked_launch(site: Site, loss: Loss, check_macro: str, refusal: str, loc
             "cleared": f"its status is cleared unread at {place}",
             "left": f"a path leaves at {place} without checking it",
         }[loss.cause]
-        why = _ONLY_SETS_THE_ERROR + _CONSEQUENCES[loss.cause]
+        why = _ONLY_SETS_THE_ERROR + _CONSEQUENCES[loss.cause] + _near_miss(loss, locate)
         if check_macro:
             advice = f"add {check_macro}(); right after the launch."
         elif site.api in RUNTIME_LAUNCHES:

@@ -17,11 +17,12 @@ from pytest_gpucheck.checks.launches.limits import (
     Unreadable,
 )
 from pytest_gpucheck.checks.launches.program import Effect, Program, is_same_site
-from pytest_gpucheck.checks.launches.vocabulary import BINDING_BLOCKS, DRIVER_LAUNCHES
+from pytest_gpucheck.checks.launches.vocabulary import BINDING_BLOCKS, DRIVER_LAUNCHES, sounds_like_a_check
 
 Cause = Literal["launch", "cleared", "left", "dropped"]
 _Exit = tuple[Hashable, bool]  # Who returns, and whether the path has left a branch.
 _CLEARED = "the error is cleared, and never looked at"
+_NEAR = 30  # In nodes.
 _DECISIONS_SHOWN = 3  # In each function: the last ones before the status is lost.
 
 
@@ -40,6 +41,7 @@ class Loss:
     cause: Cause
     trail: Trail
     node: Node | None = None  # Where it happens.
+    near_miss: Token | None = None  # A name that its author may have taken for a check, where it is defined.
 
 
 class _State(NamedTuple):
@@ -98,7 +100,24 @@ class PathFinder:
         loss = search.follow(graph, _State(launch, launch.depth, False), trail)
         if not (loss or search.repeats):
             self.safe_exits |= search.exits
-        return loss
+        return loss and replace(loss, near_miss=self._near_miss(graph, launch, loss))
+
+    def _near_miss(self, graph: Graph, node: Node, loss: Loss) -> Token | None:
+        view = self.program.symbols.view(graph.definition.file)
+        for _ in range(_NEAR):
+            if (
+                len(node.next) != 1
+                or (node := node.next[0]) is loss.node
+                or node.kind in (Kind.LAUNCH, Kind.CHECK)
+            ):
+                break
+            name = node.call.name if node.call else ""
+            if node.kind is Kind.CHOICE or name.endswith("Synchronize"):
+                return node.token
+            if node.has_plain_arguments and sounds_like_a_check(name):
+                for found in view.macros(name) or view.functions(name):
+                    return Token(name, found.spans[0][0], found.file)
+        return None
 
 
 class _Search:
@@ -122,13 +141,14 @@ class _Search:
             if (way := (graph.callers_key, left_branch)) in self.exits or way in self.finder.safe_exits:
                 continue
             self.exits.add(way)
-            is_called = False
+            # A `return` that no condition leads to is not worth a step.
+            way_up, is_called = way_out if len(way_out) > 1 else (), False
             for caller, call in self.program.callers(graph):
                 is_called = True
                 place = (
                     "Python, through this binding" if caller.name.startswith(BINDING_BLOCKS) else "this call"
                 )
-                further = trail + way_out + _steps(f"`{graph.name}` returns to {place}", call)
+                further = trail + way_up + _steps(f"`{graph.name}` returns to {place}", call)
                 if loss := self.follow(caller, _State(call, call.depth, left_branch), further, calls + 1):
                     return loss
             if not is_called:

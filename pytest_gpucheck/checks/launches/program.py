@@ -101,7 +101,8 @@ class Program:
             yield from graph.lambda_uses
         if graph.lambda_uses is not None or not head or function.name.startswith(vocabulary.BINDING_BLOCKS):
             return
-        searches = [self._calls(function, head)]
+        # A file that does not seem to declare it may do so in a header that could not be found.
+        searches = [self._calls(function, head, declared) for declared in (True, False)]
         if head.is_member and head.scopes:
             # A template may call it as `Policy::run()`, or any file through a base class.
             as_policy = self._mentions(function, head.scopes[-1], in_view_only=True)
@@ -116,14 +117,18 @@ class Program:
                 yield from search
                 return
 
-    def _calls(self, function: Definition, head: Signature) -> Iterator[CallSite]:
+    def _calls(self, function: Definition, head: Signature, declared: bool) -> Iterator[CallSite]:
         for (graph, node), call in self._mentions(function, function.name, head.is_private):
-            if (
-                function
-                in self.symbols.view(graph.definition.file)
-                .callees(call, graph.definition, also=function)
-                .functions
+            view = self.symbols.view(graph.definition.file)
+            owner = head.scopes[-1:] if head.is_member else ()
+            if declared != (function.file in view.files or all(map(view.declares, (call.name, *owner)))):
+                continue
+            # A bare name may as well be a variable's, so it must plainly be this function's.
+            if call.arguments is None and not (
+                declared and (not owner or owner[0] in (call.qualifier, call.name))
             ):
+                continue
+            if function in view.callees(call, graph.definition, also=function).functions:
                 yield graph, node
 
     def _mentions(
@@ -136,6 +141,10 @@ class Program:
                 if user is function or (user is file.file_scope and not self._has_statements(user)):
                     continue
                 for context, macros in self.contexts(user).items():
+                    if self._is_device_only(context) and not self.symbols.view(function.file).is_device_code(
+                        function
+                    ):
+                        continue
                     try:
                         uses = self._uses(context, name, macros)
                     except Unreadable as error:
@@ -145,6 +154,10 @@ class Program:
                     yield from ((use, use[1].call) for use in uses if use[1].call)
             if file.problem:
                 raise Unreadable(f"it is used in {file.path.name}, and {file.problem}")
+
+    def _is_device_only(self, function: Definition) -> bool:
+        specifiers = function.signature.specifiers if function.signature else frozenset()
+        return "__host__" not in specifiers and not specifiers.isdisjoint(vocabulary.DEVICE_QUALIFIERS)
 
     def _has_statements(self, file_scope: Definition) -> bool:
         """Most files have only declarations outside their functions, and those need no parsing."""

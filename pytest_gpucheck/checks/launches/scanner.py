@@ -214,7 +214,7 @@ class _FileScanner:
                 if not (stream := streams.default_stream(site, self.view)):
                     continue
                 contexts = self.program.contexts(site.definition)
-                if all(streams.runs_on_device(context, self.view) for context in contexts):
+                if all(self.view.is_device_code(context) for context in contexts):
                     continue
                 fix, refusal = _attempt(partial(self.fixer.use_current_stream, site, stream))
                 judged.append((site, stream, contexts, fix, refusal))

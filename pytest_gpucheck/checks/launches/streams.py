@@ -7,10 +7,9 @@ from dataclasses import dataclass
 
 from pytest_gpucheck.checks.launches.lexer import CHEVRONS, IF, Token, Tokens, is_name
 from pytest_gpucheck.checks.launches.sites import Site, Written
-from pytest_gpucheck.checks.launches.source import Definition
 from pytest_gpucheck.checks.launches.symbols import View
 from pytest_gpucheck.checks.launches.syntax import CASTS, names_something
-from pytest_gpucheck.checks.launches.vocabulary import DEVICE_QUALIFIERS, DRIVER_LAUNCHES, HIP_LAUNCH
+from pytest_gpucheck.checks.launches.vocabulary import DRIVER_LAUNCHES, HIP_LAUNCH
 
 _DEFAULT = re.compile(
     r"0(?:x0+)?[uUlL]*|NULL|nullptr|(?:cuda|hip)Stream(?:Default|Legacy|PerThread)|CU_STREAM_(?:LEGACY|PER_THREAD)"
@@ -27,13 +26,6 @@ class DefaultStream:
 
 def stream_position(api: str) -> int:
     return 3 if api == CHEVRONS else 4 if api == HIP_LAUNCH else 8 if api in DRIVER_LAUNCHES else 5
-
-
-def runs_on_device(definition: Definition, view: View) -> bool:
-    specifiers = definition.signature.specifiers if definition.signature else frozenset()
-    return not specifiers.isdisjoint(DEVICE_QUALIFIERS) or any(
-        not macro.words.isdisjoint(DEVICE_QUALIFIERS) for name in specifiers for macro in view.macros(name)
-    )
 
 
 def default_stream(site: Site, view: View) -> DefaultStream | None:

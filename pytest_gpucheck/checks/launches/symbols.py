@@ -6,6 +6,7 @@ import bisect
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 from pytest_gpucheck.checks.launches import vocabulary
@@ -99,6 +100,7 @@ class View:
         self._own_and_other_macros: dict[str, tuple[list[Definition], list[Definition]]] = {}
         self._callees: dict[Hashable, Callees] = {}
         self._never_returns: dict[str, bool] = {}
+        self._declared: dict[str, bool] = {}
         self._leads: dict[tuple[str, Goal], bool] = {}
 
     def macros(self, name: str) -> Sequence[Definition]:
@@ -141,17 +143,42 @@ class View:
             self._functions[name] = sorted(found, key=_position)
         return self._functions[name]
 
+    def declares(self, name: str) -> bool:
+        if name not in self._declared:
+            files = self.symbols.project.mentioning(name)
+            self._declared[name] = any(file in self.files and name in file.file_scope.words for file in files)
+        return self._declared[name]
+
     def linked(self, name: str) -> Sequence[Definition]:
-        """Definitions out of view that the name may mean. A header may rely on whatever its includer has."""
+        """Definitions out of view that the name may mean: the linker's, or those of a header's includers."""
         if name not in self._linked:
-            mentioning = self.symbols.project.mentioning(name)
-            is_declared = any(file in self.files and name in file.file_scope.words for file in mentioning)
-            is_header = self.file.path.suffix not in (".cu", *HOST_SUFFIXES)
-            found = self.symbols.anywhere(name) if is_declared or is_header else []
+            found = self.symbols.anywhere(name) if self.declares(name) or self._includers_view else []
             self._linked[name] = [
-                one for one in found if one.file not in self.files and (is_header or one.signature)
+                one
+                for one in found
+                if one.file not in self.files
+                and (one.file in self._includers_view or (one.signature and self.declares(name)))
             ]
         return self._linked[name]
+
+    @cached_property
+    def _includers_view(self) -> set[SourceFile]:
+        project, path = self.symbols.project, self.file.path
+        if path.suffix in (".cu", *HOST_SUFFIXES):
+            return set()
+        suspects = project.mentioning(
+            max(words_of(path.stem), key=lambda word: (len(word), word), default="")
+        )
+        includers = (file for file in suspects if path.name in file.text.content)
+        return {seen for file in includers if self.file in (view := project.view(file)) for seen in view}
+
+    def is_device_code(self, definition: Definition) -> bool:
+        specifiers = definition.signature.specifiers if definition.signature else frozenset()
+        return not specifiers.isdisjoint(vocabulary.DEVICE_QUALIFIERS) or any(
+            not macro.words.isdisjoint(vocabulary.DEVICE_QUALIFIERS)
+            for name in specifiers
+            for macro in self.macros(name)
+        )
 
     def defines(self, name: str) -> bool:
         return bool(self.macros(name) or self.functions(name))

@@ -140,6 +140,8 @@ extern "C" { void exported() { at_file_scope(1); settle(); } }
 template <int N> struct Policy { static void apply(int n) { k<N><<<n, 1>>>(); } };
 void with_policy(int n) { dispatch_width<Policy, 1, 8>(n); settle(); }
 struct Derived : Layer { void propagate(int n) override { k<<<n, 1>>>(); } };
+struct Index { void query() { k<<<1, 1>>>(); } void search() { query(); settle(); } };
+float Computer::distance() { return dot(query, other); }
 struct Scoped { Scoped(int n) { k<<<n, 1>>>(); } };
 void constructs() { Scoped scoped(1); settle(); }
 void callback(void (*second_half)()) { k<<<1, 1>>>(); second_half(); settle(); }
