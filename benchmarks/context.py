@@ -23,7 +23,12 @@ def main() -> None:
     env = {"ROUNDS": options.rounds, "DEVICE": "cuda"}
     # Only the plugin can bring the simulator; the launch scan does nothing in a Python test.
     device = ("--gpucheck", f"--gpucheck-device={'sim' if options.device == 'sim' else 'cuda'}")
-    checking = (*device, "--gpucheck-checks=context", "--gpucheck-strict", "-ogpucheck_severity=memory-leak=error")
+    checking = (
+        *device,
+        "--gpucheck-checks=context",
+        "--gpucheck-strict",
+        "-ogpucheck_severity=memory-leak=error",
+    )
     sides = [
         Side(TESTS, *device, "--gpucheck-checks=launches", launcher=launcher, env=env),
         Side(TESTS, *checking, launcher=launcher, env=env),

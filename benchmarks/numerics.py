@@ -33,7 +33,9 @@ def main() -> None:
     print("| Model | Plain step, ms | numerics adds | detect_anomaly adds | Ratio |")
     print("| --- " * 5 + "|")
     for model in ("MLP", "Transformer"):
-        _, *rounds = [[side.run_one_test().seconds * 100 for side in sides] for _ in range(options.rounds + 1)]
+        _, *rounds = [
+            [side.run_one_test().seconds * 100 for side in sides] for _ in range(options.rounds + 1)
+        ]
         step = statistics.median(row[0] for row in rounds)
         ours, peer = (statistics.median(row[side] - row[0] for row in rounds) for side in (1, 2))
         print(f"| {model} | {step:.2f} | {ours:.2f} | {peer:.2f} | {ours / peer:.2f} |", flush=True)

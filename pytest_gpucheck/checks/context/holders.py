@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import enum
+import functools
 import gc
+import operator
 import sys
 import threading
-from collections import Counter, deque
-from collections.abc import Collection, Iterable, Iterator
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from itertools import chain, compress, filterfalse, repeat
 from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
@@ -35,120 +40,188 @@ def _is_under(module: object, packages: Iterable[str]) -> bool:
     return isinstance(module, str) and any(f"{module}.".startswith(f"{name}.") for name in packages)
 
 
-def address_of(value: Any) -> int | None:
-    """Of the device block under a tensor or storage."""
+def _address_of(value: Any) -> int:
+    """Of the memory under a tensor or storage; 0 if it has none, as a sparse tensor or a wrapper."""
     try:
-        if issubclass(type(value), torch.Tensor):
-            return int(_C._data_address(value) - _offset(value)) if value.is_cuda else None
-        if issubclass(type(value), torch.UntypedStorage) and value.device.type == "cuda":
+        if type(value) is torch.UntypedStorage:
             return int(value.data_ptr())
-    except (RuntimeError, NotImplementedError):  # Sparse tensors and wrappers have no storage.
-        pass
-    return None
-
-
-def _offset(tensor: torch.Tensor) -> int:
-    return int(tensor.storage_offset() * tensor.element_size())
+        return int(_C._data_address(value) - value.storage_offset() * value.itemsize)
+    except RuntimeError:
+        return 0
 
 
 def _is_node(kind: type) -> bool:
+    """Autograd's nodes share no base class."""
     return any("next_functions" in vars(base) for base in kind.__mro__)
 
 
-def _held_in_cpp(value: Any) -> list[Any]:
-    """References that the garbage collector does not know of."""
-    kind = type(value)
-    try:
-        if issubclass(kind, torch.Tensor):
-            gradient = value.grad if value.is_leaf or value.retains_grad else None
-            parts = [value._values(), value._indices()] if value.is_sparse else []
-            return [gradient, value.grad_fn, *parts]
-        if issubclass(kind, RecursiveScriptModule):
-            return [*value.parameters(), *value.buffers()]
-        held = [node for node, _ in value.next_functions]
-        for name in dir(kind):
-            if name.startswith("_raw_saved_"):  # Unlike `_saved_*`, these run none of the user's hooks.
-                saved = getattr(value, name)
+# What the garbage collector does not know that an object holds.
+
+
+def _held_by_tensor(tensor: torch.Tensor) -> list[Any]:
+    if node := tensor.grad_fn:
+        return [node, tensor.grad] if tensor.retains_grad else [node]
+    return [tensor._values(), tensor._indices()] if tensor.is_sparse else [tensor.grad]
+
+
+def _held_by_node(node: Any) -> list[Any]:
+    held = [following for following, _ in node.next_functions]
+    for name in dir(type(node)):
+        if name.startswith("_raw_saved_"):  # Unlike `_saved_*`, these run none of the user's hooks.
+            with contextlib.suppress(RuntimeError):  # A backward pass has freed them.
+                saved = getattr(node, name)
                 held += [item.data for item in (saved if isinstance(saved, tuple) else [saved]) if item]
-        return [*held, getattr(value, "variable", None)]
-    except (RuntimeError, AttributeError):  # Saved tensors that a backward pass has freed.
-        return []
+    return [*held, getattr(node, "variable", None)]
+
+
+def _held_by_script(module: Any) -> list[Any]:
+    return [*module.parameters(), *module.buffers()]
+
+
+class _Role(enum.IntEnum):
+    WALL = enum.auto()
+    CONTAINER = enum.auto()
+    DEFINITION = enum.auto()
+    FUNCTION = enum.auto()
+    TENSOR = enum.auto()
+    STORAGE = enum.auto()
+    NODE = enum.auto()
+    SCRIPT = enum.auto()
+
+
+@functools.lru_cache(maxsize=1024)
+def _role_of(kind: type) -> _Role:
+    if kind in _LEAVES or issubclass(kind, ModuleType):
+        return _Role.WALL
+    if _is_under(kind.__dict__.get("__module__"), (*_TEST_RUNNER, *_COMPILER[:2])):
+        return _Role.CONTAINER if issubclass(kind, torch.nn.Module) else _Role.WALL
+    roles: dict[Any, _Role] = {
+        torch.Tensor: _Role.TENSOR,
+        torch.UntypedStorage: _Role.STORAGE,
+        RecursiveScriptModule: _Role.SCRIPT,
+        FunctionType: _Role.FUNCTION,
+        type: _Role.DEFINITION,
+        FrameType: _Role.DEFINITION,
+    }
+    found = next((roles[base] for base in kind.__mro__ if base in roles), None)
+    return found or (_Role.NODE if _is_node(kind) else _Role.CONTAINER)
+
+
+_HELD_IN_CPP: dict[_Role, Callable[[Any], list[Any]]] = {
+    _Role.TENSOR: _held_by_tensor,
+    _Role.NODE: _held_by_node,
+    _Role.SCRIPT: _held_by_script,
+}
 
 
 class Walk:
-    """Breadth first. It never enters a module or pytest's own objects, or everything would be reachable."""
+    """Breadth first. It never enters a module or pytest's own objects, or everything would be reachable.
 
-    def __init__(self, *, into_definitions: bool) -> None:
-        self.references: Counter[int] = Counter()  # Among the objects visited.
-        self.visited: dict[int, tuple[Any, int | None]] = {}  # By id: the object, and the id of its holder.
+    It runs after most tests that have a fixture on the GPU, so it handles a whole level in each C call.
+    """
+
+    def __init__(self, roots: Sequence[Any] = (), *, into_definitions: bool = False) -> None:
+        self._levels: list[list[Any]] = []
+        self._roots = roots
+        self._next = list(roots)
+        self._seen: set[int] = set()
+        self._references: list[int] = []  # The id of each object that a visited one refers to.
         self._into_definitions = into_definitions
-        self._queue: deque[Any] = deque()
-        self._kinds: dict[type, tuple[bool, bool]] = {}
-        self._module_globals: set[int] = set()
         if into_definitions:
             modules = [
                 module for module in list(sys.modules.values()) if issubclass(type(module), ModuleType)
             ]
-            self._module_globals = {id(object.__getattribute__(module, "__dict__")) for module in modules}
+            self._seen = {id(object.__getattribute__(module, "__dict__")) for module in modules}
 
-    def add(self, roots: Iterable[Any], holder: int | None = None) -> None:
-        for value in roots:
-            if type(value) not in _LEAVES and id(value) not in self.visited:
-                self.visited[id(value)] = (value, holder)
-                self._queue.append(value)
+    def add(self, roots: Iterable[Any]) -> None:
+        self._next += roots
 
-    def find(self, addresses: Collection[int], steps: int = sys.maxsize) -> dict[int, Any]:
+    def find(self, addresses: Collection[int], most_objects: int = sys.maxsize) -> dict[int, Any]:
         """The tensors on those blocks. A later call goes on from where this one has stopped."""
         found: dict[int, Any] = {}
         with torch._C.DisableTorchFunction():
-            while self._queue and steps and len(found) < len(addresses):
-                steps -= 1
-                value = self._queue.popleft()
-                if (address := address_of(value)) and address in addresses:
-                    found.setdefault(address, value)
-                self.add(self._held_by(value), id(value))
+            while (
+                self._next
+                and len(found) < len(addresses)
+                and len(self._seen) + len(self._next) < most_objects
+            ):
+                groups = self._enter_level()
+                for value in (*groups.get(_Role.TENSOR, ()), *groups.get(_Role.STORAGE, ())):
+                    if (address := _address_of(value)) in addresses:
+                        found.setdefault(address, value)
+                self._next = self._held_by(groups)
         return found
 
-    def _held_by(self, value: Any) -> list[Any]:
-        kind = type(value)
-        if kind not in self._kinds:
-            is_wall = issubclass(kind, ModuleType) or _is_under(
-                kind.__dict__.get("__module__"), (*_TEST_RUNNER, *_COMPILER[:2])
-            )
-            is_wall &= not issubclass(kind, torch.nn.Module)
-            has_more = issubclass(kind, torch.Tensor | RecursiveScriptModule) or _is_node(kind)
-            self._kinds[kind] = (is_wall, has_more)
-        is_wall, has_more = self._kinds[kind]
-        if is_wall or id(value) in self._module_globals:
-            return []
-        if not self._into_definitions:
-            if kind is FunctionType:  # A factory owns what it closes over.
-                return [value.__closure__, value.__dict__]
-            if issubclass(kind, type) or kind is FrameType:
-                return []
-        held = gc.get_referents(value)
-        self.references.update(map(id, held))
-        return [*held, *_held_in_cpp(value)] if has_more else held
-
-    def held_from_outside(self) -> list[Any]:
-        """As the collector does: what has more references than the visited objects account for."""
-        # Besides those: the entry in `visited`, the loop's variable and the argument.
-        return [
-            value
-            for key, (value, _) in self.visited.items()
-            if sys.getrefcount(value) > self.references[key] + 3
-            and not (issubclass(type(value), torch.Tensor) and value._use_count() > 1)
-        ]
+    def held_from_outside(self, references_to_roots: int) -> list[Any]:
+        """After a whole walk, as the collector does: what has more references than we have come across."""
+        inside = Counter(self._references)
+        inside.update(map(id, list(self._roots) * references_to_roots))
+        values = list(chain.from_iterable(self._levels))
+        # Besides those: the level, `values` and the argument.
+        counts = list(map(sys.getrefcount, values))
+        outside = map(operator.sub, counts, map(inside.get, map(id, values), repeat(0)))
+        with torch._C.DisableTorchFunction():  # C++ holds a gradient or a saved tensor through Python too.
+            return [
+                value
+                for value in compress(values, map((3).__lt__, outside))
+                if _role_of(type(value)) is not _Role.TENSOR or value._use_count() == 1
+            ]
 
     def path_to(self, value: Any) -> tuple[Any, str]:
         """The root that leads to a value, and the attributes and items on the way."""
-        steps: list[str] = []
-        while (holder_id := self.visited[id(value)][1]) is not None:
-            holder, outer = self.visited[holder_id]
-            steps.append(_step(holder, value, outer and self.visited[outer][0]))
-            value = holder
-        steps = [step for step in reversed(steps) if step]
-        return value, "".join(steps if len(steps) <= _LONGEST_PATH else [*steps[: _LONGEST_PATH - 1], " ..."])
+        path = [value]
+        depth = next(i for i, level in enumerate(self._levels) if id(value) in map(id, level))
+        with torch._C.DisableTorchFunction():
+            for level in reversed(self._levels[:depth]):
+                if not (holders := self._holders_among(level, path[0])):
+                    break
+                path.insert(0, holders[0])
+        steps = [step for step in map(_step, path, path[1:], [None, *path]) if step]
+        return path[0], "".join(
+            steps if len(steps) <= _LONGEST_PATH else [*steps[: _LONGEST_PATH - 1], " ..."]
+        )
+
+    def _holders_among(self, values: list[Any], held: Any) -> list[Any]:
+        """At most one, found by halving."""
+        if id(held) not in map(id, self._held_by(_by_role(values))):
+            return []
+        half = len(values) // 2
+        return (
+            (self._holders_among(values[:half], held) or self._holders_among(values[half:], held))
+            if half
+            else values
+        )
+
+    def _enter_level(self) -> dict[_Role, list[Any]]:
+        by_id = dict(zip(map(id, self._next), self._next, strict=True))
+        groups = _by_role(list(map(by_id.__getitem__, filterfalse(self._seen.__contains__, by_id))))
+        groups.pop(_Role.WALL, None)
+        if not self._into_definitions:
+            groups.pop(_Role.DEFINITION, None)
+        self._levels.append(level := list(chain.from_iterable(groups.values())))
+        self._seen.update(map(id, level))
+        return groups
+
+    def _held_by(self, groups: dict[_Role, list[Any]]) -> list[Any]:
+        held: list[Any] = []
+        for role, values in groups.items():
+            if role is _Role.FUNCTION and not self._into_definitions:  # A factory owns what it closes over.
+                held += [function.__closure__ for function in values]
+                continue
+            held += (referents := gc.get_referents(*values))
+            if not self._into_definitions:
+                self._references += map(id, referents)
+            if role in _HELD_IN_CPP:
+                held += chain.from_iterable(map(_HELD_IN_CPP[role], values))
+        return held
+
+
+def _by_role(values: list[Any]) -> dict[_Role, list[Any]]:
+    kinds = list(map(type, values))
+    kinds_of: defaultdict[_Role, set[type]] = defaultdict(set)
+    for kind in dict.fromkeys(kinds):
+        kinds_of[_role_of(kind)].add(kind)
+    return {role: list(compress(values, map(own.__contains__, kinds))) for role, own in kinds_of.items()}
 
 
 def _step(holder: Any, value: Any, outer: Any) -> str:
@@ -210,17 +283,25 @@ def _global_roots() -> Iterator[list[tuple[str, Any]]]:
     yield running
 
 
-def name_holders(addresses: Collection[int]) -> dict[int, str]:
-    """For the blocks that some global leads to."""
-    walk = Walk(into_definitions=True)
-    names: dict[int, str] = {}
-    holders: dict[int, str] = {}
-    for roots in _global_roots():
-        names |= {id(value): name for name, value in reversed(roots) if id(value) not in names}
-        walk.add(value for _, value in roots)
-        for address, tensor in walk.find(set(addresses) - holders.keys()).items():
-            root, path = walk.path_to(tensor)
-            holders[address] = names.get(id(root), type(root).__name__) + path
-        if len(holders) == len(addresses):
-            break
-    return holders
+class Holders:
+    """Finds the blocks that some global leads to."""
+
+    def __init__(self, addresses: Collection[int]) -> None:
+        self.tensors: dict[int, Any] = {}
+        self._walk = Walk(into_definitions=True)
+        self._names: dict[int, str] = {}
+        for roots in _global_roots():
+            self._names = {id(value): name for name, value in reversed(roots)} | self._names
+            self._walk.add(value for _, value in roots)
+            self.tensors |= self._walk.find(set(addresses) - self.tensors.keys())
+            if len(self.tensors) == len(addresses):
+                break
+
+    def size(self, address: int) -> int:
+        with torch._C.DisableTorchFunction():
+            value = self.tensors[address]
+            return int((value.untyped_storage() if isinstance(value, torch.Tensor) else value).nbytes())
+
+    def name(self, address: int) -> str:
+        root, path = self._walk.path_to(self.tensors[address])
+        return self._names.get(id(root), f"a {type(root).__name__}") + path

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
-from pytest_gpucheck.check import Run, Test
+from pytest_gpucheck.check import Phase, Run, Test
 from pytest_gpucheck.checks.context import breakage, changes, options
 from pytest_gpucheck.checks.context.changes import Change, Site, Snapshot, Switch
 from pytest_gpucheck.checks.context.health import Capture, Health, is_cuda_error
-from pytest_gpucheck.checks.context.memory import Memory
+from pytest_gpucheck.checks.context.memory import Holdings, Memory
 from pytest_gpucheck.checks.context.recorder import Recorder
 from pytest_gpucheck.checks.context.switches import all_switches
 from pytest_gpucheck.device.tap import open_tap
@@ -51,13 +51,14 @@ class Inspector:
         if devices:
             self._health = Health(devices, self._recorder.unheard)
             undo.enter_context(self._health.following_captures())
-            self._tap = undo.enter_context(open_tap())
+            self._tap = undo.enter_context(open_tap(operators=False))
             self._memory = Memory(self._tap, run.sources, run[options.THRESHOLD])
         self._test: Test | None = None
         self._baseline = self._recorder.begin()
         self._foreign_captures: list[Capture] = []
         self._broken_by = self._broken_how = ""
         self._allocations = 0
+        self._ran_since_verdict = True  # Code that may have used the device.
 
     def guarded(self, function: Callable[..., T], *arguments: Any) -> T | None:
         try:
@@ -69,6 +70,7 @@ class Inspector:
 
     def begin_test(self, test: Test) -> None:
         is_first, self._test, self.has_failed = self._test is None, test, False
+        self._ran_since_verdict = True
         if self._broken_how:
             self._allocations = self._health.allocations() if self._health else 0
             self._baseline = self.guarded(self._recorder.begin) or {}
@@ -81,9 +83,8 @@ class Inspector:
             self._memory.begin()
             self._foreign_captures = list(self._health.open_captures())
 
-    def end_test(
-        self, owners: Callable[[], Sequence[Any]], held_by_pytest: Callable[[], Sequence[Any]]
-    ) -> None:
+    def end_test(self, holdings: Callable[[], Holdings]) -> None:
+        self._ran_since_verdict = False
         if self._end_captures() or self.look_for_sticky_error():
             return
         leaks = []
@@ -99,8 +100,8 @@ class Inspector:
             if self._run[options.RESTORE]:
                 self._recorder.restore(self._baseline)
         # The traceback of a failed test holds its variables.
-        if self._memory and not (self.has_failed or self._broken_how) and self._memory.is_suspicious():
-            self.results += self._memory.judge(owners(), held_by_pytest(), self._line_of_test())
+        if self._memory and not (self.has_failed or self._broken_how):
+            self.results += self._memory.judge(holdings, self._line_of_test)
         if self._tap and (problem := self._tap.problem()):
             self.results.append(Unchecked(problem))
 
@@ -110,6 +111,7 @@ class Inspector:
         return fixture
 
     def resume_fixture(self, fixture: WiderFixture) -> None:
+        self._ran_since_verdict = True
         fixture.snapshot, fixture.tick = self._recorder.snapshot(), self._tap.now() if self._tap else 0
 
     def leave_fixture(self, fixture: WiderFixture) -> None:
@@ -128,6 +130,10 @@ class Inspector:
             # A change in teardown alone is its job: it cleans up after the tests.
             if switch in changed_in_setup and switch.get() == value != fixture.found[switch]:
                 self._note(f"{fixture.description} leaves {Change(switch, fixture.found[switch], value)}")
+
+    def after_phase(self, phase: Phase) -> None:
+        if phase == "call" or (phase == "teardown" and self._ran_since_verdict):
+            self.look_for_sticky_error()
 
     def look_for_sticky_error(self, culprit: str = "") -> bool:
         if self._broken_how or not self._health or not (text := self._health.sticky_error()):
@@ -173,7 +179,7 @@ class Inspector:
         self.results.append(Count(options.NOTE + text))
 
     def _site_of(self, change: Change) -> Site:
-        return self._recorder.histories[change.switch].site_of(change.after)
+        return self._recorder.site_of(change)
 
     def _stack(self, site: Site) -> tuple[Location, ...]:
         return tuple(self._run.sources.locate(*frame) for frame in site)

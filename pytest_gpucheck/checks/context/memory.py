@@ -4,17 +4,24 @@ from __future__ import annotations
 
 import gc
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-from pytest_gpucheck.checks.context.holders import Walk, name_holders
-from pytest_gpucheck.checks.context.options import HELD_BY_LIBRARIES
+import torch
+
+from pytest_gpucheck.checks.context.holders import Holders, Walk
 from pytest_gpucheck.device.tap import LiveBlock, Tap
-from pytest_gpucheck.findings import Count, Evidence, Finding, Location, Result
+from pytest_gpucheck.findings import Evidence, Finding, Location
 from pytest_gpucheck.sources import Sources
 
 _QUICK_WALK = 20_000  # Objects. A fixture may hold a whole data set.
 Blocks = dict[int, LiveBlock]  # By address.
+
+
+class Holdings(NamedTuple):
+    requested: Sequence[Any]  # The values of the wider fixtures that the test uses: the likeliest owners.
+    owners: Sequence[Any]  # All that may keep what it likes.
+    held_by_pytest: Sequence[Any]  # Until after the test.
 
 
 def size_text(size: int) -> str:
@@ -26,6 +33,22 @@ def size_text(size: int) -> str:
 
 def _total(blocks: Blocks) -> int:
     return sum(block.size for block in blocks.values())
+
+
+def _discount(blocks: Blocks, addresses: Iterable[int]) -> None:
+    for address in addresses:
+        del blocks[address]
+
+
+def _only_held_by(values: Sequence[Any], blocks: Blocks) -> set[int]:
+    """The blocks that will go when pytest drops its one reference to each value."""
+    walk = Walk(values)
+    reached = set(walk.find({*blocks, -1}, _QUICK_WALK))  # No block is at -1, so it does not stop early.
+    return (
+        reached - Walk(walk.held_from_outside(references_to_roots=2)).find(reached).keys()
+        if reached
+        else reached
+    )
 
 
 class Memory:
@@ -44,60 +67,64 @@ class Memory:
         """What has been allocated since then belongs to a wider fixture."""
         self._of_fixtures.append(range(since, self._tap.now()))
 
-    def is_suspicious(self) -> bool:
-        return _total(self._new_blocks()) >= self._threshold
-
-    def judge(self, owners: Sequence[Any], held_by_pytest: Sequence[Any], test: Location) -> Iterator[Result]:
-        """`owners` may keep what they like. pytest drops `held_by_pytest` later, but others may not."""
+    def judge(self, holdings: Callable[[], Holdings], test: Callable[[], Location]) -> list[Finding]:
+        """From cheap to costly, so that a test that leaks nothing hardly ever pays for a full collection."""
         blocks = self._new_blocks()
-        owned = Walk(into_definitions=False)
-        owned.add(owners)
-        # From cheap to costly, so that a test that leaks nothing hardly ever pays for a full collection.
-        for discount in (
-            lambda: owned.find(blocks, _QUICK_WALK),
-            lambda: self._only_held_by(held_by_pytest, blocks),
-            lambda: self._collected(blocks, generation=1),
-            lambda: self._collected(blocks, generation=2),
+        if not self._may_be_large(blocks):
+            return []
+        requested, owners, held_by_pytest = holdings()
+        _discount(blocks, _only_held_by(held_by_pytest, blocks))
+        for value in requested:  # One by one, so that a data set in one does not use up the others' share.
+            _discount(blocks, Walk([value]).find(blocks, _QUICK_WALK))
+        owned = Walk(owners)
+        _discount(blocks, owned.find(blocks, _QUICK_WALK))
+        if blocks and not self._tap.sees_operators:
+            blocks = self._with_sizes(blocks)
+        for step in (
+            lambda: self._garbage(blocks, 1),
+            lambda: self._garbage(blocks, 2),
             lambda: owned.find(blocks),
         ):
-            for address in set(discount()):
-                del blocks[address]
             if _total(blocks) < self._threshold:
-                return
-        holders = name_holders(blocks)
-        leaked = {address: block for address, block in blocks.items() if address in holders}
-        if _total(leaked) >= self._threshold:
-            yield from self._findings(leaked, holders, test)
-        elif not self._reached_from(held_by_pytest, blocks):
-            yield Count(HELD_BY_LIBRARIES)
+                return []
+            _discount(blocks, step())
+        if _total(blocks) < self._threshold:
+            return []
+        # What no global leads to is a library's workspace, or waits for pytest to let go.
+        holders = Holders(blocks)
+        leaked = {
+            address: blocks[address]._replace(size=holders.size(address)) for address in holders.tensors
+        }
+        return list(self._findings(leaked, holders, test())) if _total(leaked) >= self._threshold else []
 
     def _new_blocks(self) -> Blocks:
-        """A library's workspace, which no tensor has shown, has no size."""
+        blocks = self._tap.live_blocks(self._since)
+        for ticks in self._of_fixtures:
+            blocks = [block for block in blocks if block.tick not in ticks]
+        # Where the tap sees operators, a block that no tensor has shown is a library's workspace.
+        return {block.address: block for block in blocks if block.size or not self._tap.sees_operators}
+
+    def _may_be_large(self, blocks: Blocks) -> bool:
+        return _total(blocks) >= self._threshold if self._tap.sees_operators else bool(blocks)
+
+    def _with_sizes(self, blocks: Blocks) -> Blocks:
+        try:
+            segments = torch.cuda.memory_snapshot()
+        except RuntimeError:  # Other allocators than the native one have no snapshot.
+            segments = []
+        sizes = {
+            block["address"]: block["requested_size"] for segment in segments for block in segment["blocks"]
+        }
         return {
-            block.address: block
-            for block in self._tap.live_blocks(self._since)
-            if block.size and not any(block.tick in ticks for ticks in self._of_fixtures)
+            address: block._replace(size=sizes.get(address, self._threshold))
+            for address, block in blocks.items()
         }
 
-    def _collected(self, blocks: Blocks, generation: int) -> set[int]:
+    def _garbage(self, blocks: Blocks, generation: int) -> set[int]:
         gc.collect(generation)
         return blocks.keys() - self._new_blocks().keys()
 
-    def _reached_from(self, roots: Sequence[Any], blocks: Blocks) -> set[int]:
-        walk = Walk(into_definitions=False)
-        walk.add(roots)
-        return set(walk.find(blocks))
-
-    def _only_held_by(self, containers: Sequence[Any], blocks: Blocks) -> set[int]:
-        walk = Walk(into_definitions=False)
-        walk.add(containers)
-        reached = set(walk.find({*blocks, -1}))  # No block is at -1, so the walk goes to its end.
-        if not reached:
-            return reached
-        shared = [value for value in walk.held_from_outside() if not any(value is own for own in containers)]
-        return reached - self._reached_from(shared, blocks)
-
-    def _findings(self, blocks: Blocks, holders: dict[int, str], test: Location) -> Iterator[Finding]:
+    def _findings(self, blocks: Blocks, holders: Holders, test: Location) -> Iterator[Finding]:
         stacks = {
             block.site: self._tap.stack(block.site, self._sources) or (test,) for block in blocks.values()
         }
@@ -108,7 +135,7 @@ class Memory:
         large = [line for line, size in sizes.most_common() if size >= self._threshold]
         for line in large or [sizes.most_common(1)[0][0]]:
             group, size = by_line[line], sizes[line]
-            holder, device = holders[group[0].address], f"cuda:{group[0].device}"
+            holder, device = holders.name(group[0].address), f"cuda:{group[0].device}"
             count = f", in {len(group)} blocks," if len(group) > 1 else ""
             evidence = [Evidence(f"{size_text(size)}{count} allocated at", stacks[group[0].site])]
             evidence.append(Evidence(f"Still held by {holder}"))

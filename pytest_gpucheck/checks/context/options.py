@@ -7,7 +7,6 @@ import re
 from pytest_gpucheck.settings import Setting
 
 NOTE = "note: "  # Starts the name of a count that is a line for the summary.
-HELD_BY_LIBRARIES = "held by libraries"
 
 
 def _size(given: str | int) -> int:

@@ -14,7 +14,6 @@ from pytest_gpucheck.checks.context import options
 from pytest_gpucheck.device.versions import import_torch
 from pytest_gpucheck.engine import describe_fault
 from pytest_gpucheck.findings import Result, Rule, Unchecked
-from pytest_gpucheck.reporting.text import counted
 
 if TYPE_CHECKING:
     from pytest_gpucheck.checks.context.inspector import Inspector
@@ -71,8 +70,7 @@ class Context(Check):
     def after_phase(self, test: Test, phase: Phase) -> Iterator[Result]:
         inspector = self._inspector
         assert inspector
-        if phase != "setup":
-            inspector.guarded(inspector.look_for_sticky_error)
+        inspector.guarded(inspector.after_phase, phase)
         results, inspector.results = inspector.results, []
         faults, inspector.faults = inspector.faults, []
         yield from results
@@ -82,8 +80,6 @@ class Context(Check):
         notes = sorted(name.removeprefix(options.NOTE) for name in counts if name.startswith(options.NOTE))
         if len(notes) > _SHOWN_NOTES:
             notes[_SHOWN_NOTES:] = [f"and {len(notes) - _SHOWN_NOTES} more"]
-        if tests := counts.get(options.HELD_BY_LIBRARIES):
-            notes.append(f"{counted(tests, 'test')} left device memory that only pytest or a library holds")
         return "; ".join(notes)
 
     def stop(self) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib.util
+import os
 import sys
 import threading
 from collections.abc import Iterator, Sequence
@@ -15,15 +16,16 @@ from typing import Any, cast
 import torch
 
 from pytest_gpucheck.check import CannotStart
-from pytest_gpucheck.checks.context.changes import History, Site, Snapshot, Switch
+from pytest_gpucheck.checks.context.changes import Change, History, Site, Snapshot, Switch
 from pytest_gpucheck.device import simulator
-from pytest_gpucheck.device.build import build
+from pytest_gpucheck.device.build import build, torch_folder
 from pytest_gpucheck.device.dynamo import never_compiled
 from pytest_gpucheck.device.unobserved import unobserved
 from pytest_gpucheck.sources import origin_of
 
+_TORCH = str(torch_folder()) + os.sep
 _USER_FRAMES = 6
-_FRAMES_TO_EXIT = 6  # From a setter to the `__exit__` that called it, through torch's wrappers.
+_FRAMES_TO_EXIT = 7  # From a setter to the `__exit__` that called it, through torch's wrappers.
 
 
 @functools.cache
@@ -63,7 +65,8 @@ def site_of(frame: FrameType | None) -> Site:
 class Recorder:
     def __init__(self, switches: Sequence[Switch]) -> None:
         self.switches = switches
-        self.histories = {switch: History() for switch in switches}
+        self._histories: dict[Switch, History] = {}
+        self._start: Snapshot = {}
         self._getters = [switch.get for switch in switches]
         self._thread = threading.get_ident()
         self._deaf = False
@@ -80,7 +83,8 @@ class Recorder:
             for function in filter(None, map(_builtin, switch.setters)):
                 by_function.setdefault(function, []).append(switch)
         for function, switches in by_function.items():
-            listen(function, functools.partial(self._hear, switches))
+            hear = self._hear_grad_mode if function is torch._C._set_grad_enabled else self._hear
+            listen(function, functools.partial(hear, switches))
         try:
             yield
         finally:
@@ -93,10 +97,11 @@ class Recorder:
     def begin(self) -> Snapshot:
         """Forgets the calls so far, and follows the calling thread from now on."""
         self._thread = threading.get_ident()
-        snapshot = self.snapshot()
-        for switch, value in snapshot.items():
-            self.histories[switch].entries = [(value, ())]
-        return snapshot
+        self._start, self._histories = self.snapshot(), {}
+        return dict(self._start)
+
+    def site_of(self, change: Change) -> Site:
+        return self._histories.get(change.switch, History()).site_of(change.after)
 
     def restore(self, snapshot: Snapshot) -> None:
         with self.unheard():
@@ -114,6 +119,15 @@ class Recorder:
         finally:
             self._deaf = False
 
+    def _hear_grad_mode(self, switches: Sequence[Switch]) -> None:
+        """Torch's own `no_grad` blocks, of which a training step has dozens, always end."""
+        try:
+            if all(sys._getframe(depth).f_code.co_filename.startswith(_TORCH) for depth in (4, 3, 2)):
+                return
+        except ValueError:  # The stack is not that deep.
+            pass
+        self._hear(switches)
+
     def _hear(self, switches: Sequence[Switch]) -> None:
         if self._deaf:
             return
@@ -121,8 +135,9 @@ class Recorder:
             for switch in switches:
                 if switch.per_thread and threading.get_ident() != self._thread:
                     continue
-                history, value = self.histories[switch], switch.get()
-                if not history.is_at(value):
+                if not (history := self._histories.get(switch)):
+                    history = self._histories[switch] = History([(self._start.get(switch), ())])
+                if not history.is_at(value := switch.get()):
                     frame = sys._getframe(1)
                     if not (_ends_block(frame) and history.go_back_to(value)):
                         history.add(value, site_of(frame))
@@ -141,3 +156,4 @@ def _ends_block(frame: FrameType | None) -> bool:
 
 
 never_compiled(Recorder._hear, callees=True)
+never_compiled(Recorder._hear_grad_mode, callees=True)

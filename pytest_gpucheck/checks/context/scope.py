@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from pytest_gpucheck.checks.context.memory import Holdings
 from pytest_gpucheck.findings import Unchecked
 from pytest_gpucheck.runner import add_results, failing, results_of
 from pytest_gpucheck.sources import origin_of
@@ -90,22 +91,21 @@ class Scope:
             self._item.addfinalizer(self._end_test)
 
     def _end_test(self) -> None:
-        self._inspector.guarded(self._inspector.end_test, self._owners, self._held_by_pytest)
+        self._inspector.guarded(self._inspector.end_test, self._holdings)
 
-    def _owners(self) -> list[Any]:
-        owners: list[Any] = []
+    def _holdings(self) -> Holdings:
+        owners = [fixturedef.cached_result[0] for fixturedef in self._wider if fixturedef.cached_result]
+        arguments = getattr(self._item, "funcargs", {})
+        is_wider = {id(value) for value in owners}.__contains__
+        requested = [value for value in arguments.values() if is_wider(id(value))]
+        own = [value for value in arguments.values() if not is_wider(id(value))]
         for fixturedef in self._wider:
-            owners.append(fixturedef.cached_result[0] if fixturedef.cached_result else None)
             owners += getattr(
                 fixturedef, "_finalizers", ()
             )  # They hold the variables of a fixture that yields.
-        for base in getattr(getattr(self._item, "cls", None), "__mro__", ()):
+        for base in getattr(getattr(self._item, "cls", None), "__mro__", ())[:-1]:
             owners += vars(base).values()
-        return owners
-
-    def _held_by_pytest(self) -> list[Any]:
-        instance = getattr(self._item, "_instance", None)
-        return [getattr(self._item, "funcargs", None), instance, getattr(instance, "__dict__", None)]
+        return Holdings(requested, owners, [*own, getattr(self._item, "_instance", None)])
 
 
 def _is_our_verdict(error: BaseException) -> bool:
