@@ -1,4 +1,4 @@
-"""The detector against a naive one, which builds the whole graph of what precedes what, and compares byte sets."""
+"""The detector against a naive one, which works out all that precedes each event, and compares byte sets."""
 
 import itertools
 import random

@@ -57,7 +57,8 @@ def _near_miss(race: Race, names: Names) -> str:
         wait, record = names.where(stale.wait.site), names.where(stale.record.site)
         return f"The wait at {wait} is for an event that {record} recorded before the {access}."
     if (wait_back := race.reversed_wait) and not stale:
-        return f"The wait at {names.where(wait_back.wait.site)} points the other way: {source} waits for {waiter}."
+        wait = names.where(wait_back.wait.site)
+        return f"The wait at {wait} points the other way: {source} waits for {waiter}."
     if host := race.host_wait:
         if host.wait.kind == events.SYNC_DEVICE:
             covered = f"cuda:{host.wait.subject}"

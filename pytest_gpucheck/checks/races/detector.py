@@ -250,7 +250,7 @@ class Detector:
         elif len(self.races) < MAX_RACES:
             source, waiter = earlier[STREAM], later[STREAM]
             race = self.races[key] = Race(
-                rule, Event(*earlier), Event(*later), free and Event(*free), kept_for
+                rule, Event(*earlier), Event(*later), Event(*free) if free else None, kept_for
             )
             race.stale_wait = self._last_wait(waiter, source)
             race.reversed_wait = self._last_wait(source, waiter, earlier[TICK])

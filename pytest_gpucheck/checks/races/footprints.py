@@ -28,7 +28,8 @@ class Shape:
 
     @classmethod
     def of(cls, layout: Layout) -> Shape:
-        run, span, steps = layout.item_size, layout.item_size, []
+        run = span = layout.item_size
+        steps: list[tuple[int, int]] = []
         for stride, size in sorted(zip(layout.strides, layout.sizes, strict=True)):
             if size == 1 or stride == 0:
                 continue

@@ -65,9 +65,9 @@ class Names:
         """Python for the stream that would work at that line, or a placeholder."""
         info = self.streams[stream]
         made = self.line(info.site) if info.handle else None
-        if made and made.path == at.path and (match := _ASSIGNS_STREAM.fullmatch(made.source)):
-            if made.function in (at.function, "<module>") or match[1].startswith("self."):
-                return match[1]
+        match = _ASSIGNS_STREAM.fullmatch(made.source) if made and made.path == at.path else None
+        if made and match and (made.function in (at.function, "<module>") or match[1].startswith("self.")):
+            return match[1]
         device = "" if self._one_device and info.device == 0 else info.device
         if is_current:
             return f"torch.cuda.current_stream({device})"

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from pytest_gpucheck.check import Check, Phase, Test
 from pytest_gpucheck.device.selection import has_real_gpu
-from pytest_gpucheck.findings import Count, Location, Result, Rule, Unchecked
+from pytest_gpucheck.findings import Count, Finding, Location, Result, Rule, Unchecked
 from pytest_gpucheck.reporting.text import counted
 from pytest_gpucheck.settings import Setting
 
@@ -72,8 +72,8 @@ class Races(Check):
             return
         try:
             for result in self._watcher.results(lambda: self._location_of(test)):
-                must_be_clean = not isinstance(result, Unchecked) and test.markers(MARKER)
-                yield replace(result, enforced=True) if must_be_clean else result  # type: ignore[call-arg]
+                must_be_clean = bool(test.markers(MARKER))
+                yield replace(result, enforced=must_be_clean) if isinstance(result, Finding) else result
         finally:
             streams = self._watcher.end() if phase == "teardown" else 0
         if streams:

@@ -31,6 +31,11 @@ class Effect(NamedTuple):
     otherwise: int = NOTHING
 
 
+_COLLECTIVES = """
+    allreduce_ allreduce_coalesced_ broadcast_ reduce_ send recv_ recv_any_source_ gather_ gather_into_tensor_
+    allgather_ _allgather_base_ allgather_coalesced_ allgather_into_tensor_coalesced_ alltoall_ alltoall_base_
+    scatter_ reduce_scatter_ _reduce_scatter_base_ reduce_scatter_tensor_coalesced_
+"""
 STYLES = {
     "aten::copy_": Style.COPY_INTO,
     "aten::_to_copy": Style.COPY_TO_NEW,
@@ -38,18 +43,7 @@ STYLES = {
     "aten::record_stream": Style.RECORD_STREAM,
     # tolist() calls it, and then reads the memory with no operator.
     "aten::resolve_neg": Style.HOST_READ,
-    **dict.fromkeys(
-        (
-            f"c10d::{name}"
-            for name in """
-                allreduce_ allreduce_coalesced_ broadcast_ reduce_ send recv_ recv_any_source_ gather_ scatter_
-                allgather_ _allgather_base_ allgather_coalesced_ allgather_into_tensor_coalesced_ alltoall_
-                reduce_scatter_ _reduce_scatter_base_ reduce_scatter_tensor_coalesced_ alltoall_base_
-                gather_into_tensor_
-            """.split()  # noqa: SIM905
-        ),
-        Style.COLLECTIVE,
-    ),
+    **{f"c10d::{name}": Style.COLLECTIVE for name in _COLLECTIVES.split()},
 }
 
 
@@ -87,9 +81,8 @@ _EFFECTS: dict[str, list[Effect]] = {
     r"aten::(cudnn|miopen)_batch_norm_backward": _each("running_mean running_var", NOTHING),
     r"aten::_fused_(adam|adamw|sgd|adagrad)_": _each("grads", WRITE, "grad_scale", READ),
     # Indices choose the part that these touch.
-    r"aten::(_?index_(put|put_impl|add|copy|fill|reduce)|scatter(_add|_reduce)?|put|embedding_renorm)_": _each(
-        "self", WRITE_SOME
-    ),
+    r"aten::_?index_(put|put_impl|add|copy|fill|reduce)_": _each("self", WRITE_SOME),
+    r"aten::(scatter(_add|_reduce)?|put|embedding_renorm)_": _each("self", WRITE_SOME),
     r"aten::(index|_unsafe_index|_unsafe_masked_index|index_select|gather|take|masked_select)": _each(
         "self", READ_SOME
     ),

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 from pytest_gpucheck.checks.races.hooks import (
     backward,
     collectives,
-    graphs,
     custom_operators,
     declared,
+    graphs,
     host_reads,
     streams,
     triton,
