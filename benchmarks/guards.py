@@ -7,6 +7,7 @@ so all start with the same caches. Prints a Markdown table, and exits with 1 if 
 """
 
 import argparse
+import functools
 import gc
 import json
 import logging
@@ -33,8 +34,8 @@ from pytest_gpucheck.checks.guards.plugin import SECONDS, TOTAL_SECONDS
 from pytest_gpucheck.checks.guards.proving.verdicts import Verdicts
 from pytest_gpucheck.checks.guards.recording.recorder import Recorder
 
-VALIDATOR_PATIENCE = 5  # It is stopped at this many times the plain CPU time,
-LEAST_PATIENCE = 20  # and no sooner than after this many seconds.
+VALIDATOR_PATIENCE = 3  # It is stopped at this many times the plain CPU time,
+LEAST_PATIENCE = 5  # and no sooner than after this many seconds.
 Work = Callable[[], None]
 
 
@@ -53,25 +54,38 @@ def plain(work: Work) -> float:
     return time.process_time() - started
 
 
-def checked(work: Work) -> tuple[str, float, float]:
-    """The verdict, the time with recording, and that with proving too, from the start of Z3's process."""
-    graphs: list[Graph] = []
-    complaints: list[str] = []
-    started = time.process_time()
-    Recorder(graphs.append, complaints.append).start()
-    work()
-    sent = [json.dumps(graph.obligation.to_json()) for graph in graphs if graph.obligation]
-    recorded = time.process_time() - started
+def proved(problems: list[Problem]) -> tuple[set[str], float]:
+    """The outcomes, and the CPU time of Z3's process."""
     before = resource.getrusage(resource.RUSAGE_CHILDREN)
     verdicts = Verdicts(None, SECONDS.default, TOTAL_SECONDS.default)
-    outcomes = {verdicts.of(Problem.from_json(json.loads(text)["problem"])).outcome for text in sent}
+    outcomes = {verdicts.of(problem).outcome for problem in problems}
     verdicts.close()
     after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    solver = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+    return outcomes, after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+
+
+@functools.cache
+def start_up_seconds() -> float:
+    """A run starts Z3's process once, so this is no model's cost."""
+    return min(proved([Problem([], [], [], [])])[1] for _ in range(3))
+
+
+def checked(work: Work) -> tuple[str, float, float]:
+    """The verdict, the time with recording, and that with proving too."""
+    graphs: list[Graph] = []
+    complaints: list[str] = []
+    recorder = Recorder(graphs.append, complaints.append)
+    started = time.process_time()
+    recorder.start()
+    work()
+    recorder.stop()
+    sent = [json.dumps(graph.obligation.to_json()) for graph in graphs if graph.obligation]
+    recorded = time.process_time() - started
+    outcomes, solver = proved([Problem.from_json(json.loads(text)["problem"]) for text in sent])
     if complaints or not sent or any(graph.unchecked for graph in graphs):
         outcomes.add("undecided")
     worst = next(outcome for outcome in ("unsound", "undecided", "proved") if outcome in outcomes)
-    return worst, recorded, time.process_time() - started + solver
+    return worst, recorded, time.process_time() - started + max(solver - start_up_seconds(), 0)
 
 
 def validated(work: Work, patience: float) -> tuple[str, float]:
@@ -134,8 +148,9 @@ def warm_up(backend: str) -> None:
         def forward(self, x: torch.Tensor) -> torch.Tensor:
             return torch.nn.functional.linear(x, torch.ones(4, 4)).relu().flatten()
 
-    compile_case(Case(Small(), {"x": torch.randn(3, 4)}, (0,)), backend)
-    export_case(Case(Small(), {"x": torch.randn(3, 4)}, (0,)))
+    case = Case(Small(), {"x": torch.randn(3, 4)}, (0,))
+    checked(lambda: compile_case(case, backend))
+    checked(lambda: export_case(case))
 
 
 def summarize(rows: list[Row]) -> bool:
@@ -148,6 +163,7 @@ def summarize(rows: list[Row]) -> bool:
         f"recording: {recording:.3f} times the plain time at the median, {in_all:.3f} in all (target: 1.05)"
     )
     print(f"recording and proving: {both:.3f} at the median (target: 1.25)")
+    print(f"starting Z3, once in a run: {start_up_seconds():.2f} s")
     if finished := [row for row in rows if row.validator_verdict in ("passed", "unknown", "stopped")]:
         peer = statistics.median(row.validated / row.plain for row in finished)
         passed = sum(row.validator_verdict == "passed" for row in rows)

@@ -24,9 +24,9 @@ def torchvision_model(name: str) -> Case:
     from torchvision import models
 
     if name == "vit":
-        return _image(models.VisionTransformer(32, 8, 2, 2, 32, 64), (0,), 32, 32)
+        return _image(models.VisionTransformer(32, 8, 1, 2, 32, 64), (0,), 32, 32)
     if name == "swin":
-        return _image(models.SwinTransformer([4, 4], 16, [2, 1], [2, 2], [4, 4]), (0,), 32, 32)
+        return _image(models.SwinTransformer([4, 4], 16, [2], [2], [4, 4]), (0,), 32, 32)
     return _image(models.get_model(name, num_classes=10), (0, 2, 3), 160, 192)
 
 
@@ -40,7 +40,7 @@ def timm_model(name: str, dynamic: tuple[int, ...] = (0, 2, 3), **options: Any) 
 def transformers_model(name: str, **options: Any) -> Case:
     import transformers
 
-    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 100}
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4, "vocab_size": 100}
     transformers.logging.set_verbosity_error()
     config = transformers.AutoConfig.for_model(name, **sizes, **options)
     config.use_cache = False
@@ -51,24 +51,14 @@ def transformers_model(name: str, **options: Any) -> Case:
 
 
 _GROUPED = {"intermediate_size": 64, "num_key_value_heads": 2}
-_TORCHVISION = (
-    "alexnet",
-    "resnet18",
-    "squeezenet1_1",
-    "mobilenet_v3_small",
-    "shufflenet_v2_x0_5",
-    "vit",
-    "swin",
-)
+_TORCHVISION = ("alexnet", "vgg11", "resnet18", "squeezenet1_1", "vit", "swin")
 _TIMM: dict[str, dict[str, Any]] = {
     "resnet10t": {},
-    "regnetx_002": {},
-    "lcnet_035": {},
-    "darknet17": {},
-    "convnext_atto": {"depths": (1, 1, 1, 1)},
-    "poolformer_s12": {},
-    "deit_tiny_patch16_224": {"dynamic": (0,), "img_size": 64, "depth": 2},
     "mixer_s32_224": {"dynamic": (0,), "img_size": 64},
+    "convnextv2_atto": {"depths": (1, 1, 1, 1)},
+    "deit_tiny_patch16_224": {"dynamic": (0,), "img_size": 64, "depth": 1},
+    "beit_base_patch16_224": {"dynamic": (0,), "img_size": 64, "depth": 1, "embed_dim": 48},
+    "cait_xxs24_224": {"dynamic": (0,), "img_size": 64, "depth": 1, "depth_token_only": 1},
 }
 _TRANSFORMERS: dict[str, dict[str, Any]] = {
     "bert": {"intermediate_size": 64},
@@ -79,7 +69,7 @@ _TRANSFORMERS: dict[str, dict[str, Any]] = {
     "llama": _GROUPED,
     "mistral": {**_GROUPED, "sliding_window": 8},
     "qwen2": _GROUPED,
-    "t5": {"d_ff": 64, "d_kv": 8, "num_decoder_layers": 2},
+    "t5": {"d_ff": 64, "d_kv": 8, "num_decoder_layers": 1},
 }
 MODELS: dict[str, Callable[[], Case]] = {
     **{f"torchvision/{name}": functools.partial(torchvision_model, name) for name in _TORCHVISION},

@@ -81,7 +81,8 @@ def unsound_guard(example: Counterexample, goal: Goal) -> Finding:
             f"{example.results[simplified]}."
         )
         line = example.stack(obligation.step_stacks[step])[:1]
-        evidence.append(Evidence(title, () if line == stack[:1] else line))
+        is_known = obligation.stacks[obligation.step_stacks[step]] and obligation.step_stacks[step] != 0
+        evidence.append(Evidence(title, line if is_known and line != stack[:1] else ()))
     evidence.append(Evidence(_guards_paragraph(example, goal, numbers)))
     suspect = goal.subject if step is None else obligation.problem.steps[step][0]
     code = "exported program" if obligation.kind == "export" else "compiled code"

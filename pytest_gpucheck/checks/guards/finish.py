@@ -32,7 +32,6 @@ def prove_all(deferred: Sequence[Deferred], verdicts: Verdicts, sources: Sources
                 yield replace(
                     explain.unsound_guard(example, obligation.goals[verdict.goal or 0]), nodeid=nodeid
                 )
-    yield Count("solved", verdicts.solved)
     yield Count("recalled", verdicts.recalled)
 
 

@@ -130,8 +130,8 @@ class GuardsCheck(Check):
             parts.append(f"{counted(graphs, 'dynamic graph')}: {verdicts}")
         if number["static"]:
             parts.append(f"{counted(number['static'], 'static graph')}, with nothing to prove")
-        if claims := sum(number[f"claims {outcome}"] for outcome in ("proved", "unsound", "undecided")):
-            parts.append(f"{number['claims proved']} of {counted(claims, 'compiles-once claim')} proved")
+        if number["claims proved"]:
+            parts.append(f"{counted(number['claims proved'], 'graph')} proved to serve a marked range")
         if number["recalled"]:
             parts.append(f"{counted(number['recalled'], 'verdict')} from pytest's cache")
         if number["loaded"]:

@@ -45,7 +45,7 @@ def merged(groups: Sequence[tuple[Any, ...]]) -> tuple[Any, ...]:
 
 def constant(number: Number) -> Value:
     if isinstance(number, bool):
-        return Value(z3.BoolVal(number), "bool", constant=number)
+        return _truth_value(number)
     if isinstance(number, int):
         return Value(z3.IntVal(number), "int", constant=number, grid=grids.of_constant(number))
     if isinstance(number, Fraction):
@@ -54,6 +54,11 @@ def constant(number: Number) -> Value:
         raise Unsupported("NaN")
     exact = Fraction(number) if math.isfinite(number) else 2**1024 * (1 if number > 0 else -1)
     return Value(z3.RealVal(exact), "float", constant=number, grid=grids.of_constant(number))
+
+
+@functools.cache
+def _truth_value(value: bool) -> Value:
+    return Value(z3.BoolVal(value), "bool", constant=value)
 
 
 def variable(name: str, kind: Literal["int", "float"], reach: int | None = None) -> Value:
@@ -75,7 +80,7 @@ def apply(operation: str, operands: Sequence[Value]) -> Value:
     if all(operand.constant is not None for operand in operands):
         try:
             result = constant(FUNCTIONS[operation](*(operand.constant for operand in operands)))
-            return result._replace(defined=defined)
+            return result._replace(defined=defined) if defined else result
         except (ArithmeticError, ValueError, TypeError):
             pass  # Encoded below, with the condition that fails.
     grid = grids.of_result(operation, [operand.grid for operand in operands], operands[-1].constant)
@@ -99,6 +104,8 @@ def _choice(operation: str, operands: Sequence[Value]) -> Value:
         "or": (operands[0], operands[0], operands[1]),
         "ite": (operands[0], operands[1], operands[-1]),
     }[operation]
+    if test.constant is not None and not test.defined:
+        return then if test.constant else otherwise
     condition, defined = truth(test), test.defined
     if then.defined or otherwise.defined:
         defined += (z3.If(condition, z3.And(*then.defined), z3.And(*otherwise.defined)),)
@@ -355,7 +362,7 @@ class _Operation:
         return {"floor": down, "ceil": up, "trunc": z3.If(value.expr >= 0, down, up)}[operation]
 
     def _round_to_digits(self, number: Value, digits: Value) -> Any:
-        if digits.type != "int" or digits.constant is None or abs(digits.constant) > _BITS:
+        if digits.type != "int" or digits.constant is None or abs(int(digits.constant)) > _BITS:
             return _unknown("round", [number.expr, digits.expr], number.expr.sort())
         if number.type == "int":
             unit = 10 ** max(-int(digits.constant), 0)

@@ -18,6 +18,8 @@ _QUICK_EFFORT = 60_000
 _STEP_EFFORT = 300_000
 _GOAL_EFFORT = 3_000_000
 
+z3.z3.Z3_DEBUG = False  # The API's checks of its arguments take a third of the time.
+
 
 class Solver:
     """Torch's simplifications are proved one step at a time, which keeps each question small.
@@ -34,6 +36,8 @@ class Solver:
         ]
         self._literal: dict[int, Value] = {}
         self._reduced: dict[int, Value] = {}
+        self._encoded: dict[tuple[Any, ...], Value] = {}
+        self._stepped: dict[tuple[int, int], Value] = {}
         self._answers: dict[int, tuple[Any, bool]] = {}  # The formula is kept, or Z3 would reuse its id.
         self._premises: list[Any] = []
         self._linear: list[Any] = []
@@ -103,7 +107,10 @@ class Solver:
         for position in cone(self._problem.terms, [root], self._reduced):
             value = self._encode(position, self._reduced)
             if position in self._steps and value.constant is None:
-                value = self._after_step(value, self._as_written(self._steps[position]))
+                simple = self._as_written(self._steps[position])
+                if (key := (id(value), id(simple))) not in self._stepped:
+                    self._stepped[key] = self._after_step(value, simple)
+                value = self._stepped[key]
             self._reduced[position] = value
         return self._reduced[root]
 
@@ -111,16 +118,23 @@ class Solver:
         operation, *operands = self._problem.terms[position]
         if operation == "var":
             return self._variables[operands[0]]  # type: ignore[no-any-return]
-        if operation in LEAVES:
-            return encoding.constant(float(operands[0]) if operation == "float" else operands[0])
-        return encoding.apply(operation, [done[operand] for operand in operands])
+        # Many terms are the same once their operands are simplified, and Z3's Python API is slow.
+        values = [] if operation in LEAVES else [done[operand] for operand in operands]
+        if (key := (operation, *(map(id, values) if values else operands))) not in self._encoded:
+            if values:
+                self._encoded[key] = encoding.apply(operation, values)
+            else:
+                self._encoded[key] = encoding.constant(
+                    float(operands[0]) if operation == "float" else operands[0]
+                )
+        return self._encoded[key]
 
     def _after_step(self, value: Value, simple: Value) -> Value:
-        if value.type != simple.type:
+        if value is simple or value.type != simple.type:
             return value
         both = value._replace(facts=encoding.merged([value.facts, simple.facts]))
         if value.expr.eq(simple.expr) or self._is_valid(value.expr == simple.expr, both, (_STEP_EFFORT,)):
-            return simple._replace(defined=value.defined)
+            return simple._replace(defined=value.defined) if value.defined or simple.defined else simple
         return value
 
     def _is_valid(self, claim: Any, context: Value, efforts: Sequence[int]) -> bool:

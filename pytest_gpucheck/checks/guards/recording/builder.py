@@ -131,7 +131,7 @@ class Builder:
             if subject != simplified:
                 exact = is_size or final.is_integer or final.is_Boolean or final.is_Relational
                 condition = self.table.add("eq" if exact else "close", subject, simplified)
-                stack = self._stack(shadow.place)
+                stack = self._stack(shadow.place or shadow.operands[0].place)
                 self._add_goal(Goal("size" if is_size else "value", condition, subject, simplified, stack))
 
     def _add_goal(self, goal: Goal) -> None:

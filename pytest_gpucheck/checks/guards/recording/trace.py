@@ -22,6 +22,8 @@ SHADOW = "_gpucheck_shadow"  # The attribute of a SymNode; None on the class.
 # Frames, innermost first, or the text that an FX node keeps of them.
 Place = tuple[tuple[str, int, str], ...] | str
 _DEEPEST_STACK = 6
+# The line of a condition is that of the decision on it.
+_CONDITIONS = frozenset(("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "not"))
 _PASSED_OVER: set[str] = set()  # Files of libraries.
 
 
@@ -77,7 +79,8 @@ class Trace:
 
     def operation(self, name: str, operands: tuple[Shadow, ...], simplified: Any) -> Shadow:
         if (shadow := self._shadows.get((name, operands))) is None:
-            shadow = self._shadows[name, operands] = Shadow(name, operands, simplified, current_place(1))
+            place = () if name in _CONDITIONS else current_place(1)
+            shadow = self._shadows[name, operands] = Shadow(name, operands, simplified, place)
         return shadow
 
     def decide(self, subject: Shadow, outcome: bool | int | float, simplified: Any, env: Any) -> None:
