@@ -108,7 +108,7 @@ class Tally:
                 self._counts[result.check, result.name] += result.value
 
     def _shared(self, finding: Finding) -> Finding:
-        """One bug in a helper can meet thousands of tests, so what their findings have in common is kept once."""
+        """Thousands of tests can meet one bug, so what their findings have in common is kept once."""
         last = vars(self._last_of_cause.get(finding.cause, finding))
         same = {name: last[name] for name, value in vars(finding).items() if last[name] == value}
         finding = self._last_of_cause[finding.cause] = replace(finding, **same)
