@@ -88,13 +88,14 @@ class Controller:
             self._end(session.config, interrupted)
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
-        if exitstatus == pytest.ExitCode.USAGE_ERROR:
-            return
         config, tally, looped = session.config, self._tally, self._ended
-        if not looped and not config.option.collectonly:
-            tally.end()
-        broke = exitstatus == pytest.ExitCode.INTERNAL_ERROR or not (looped or config.option.collectonly)
-        if broke and self.run[ENABLED]:  # Or a merge would take this run's report for a clean one.
+        # As --fixtures does, for one.
+        only_listed = config.option.collectonly or (exitstatus == pytest.ExitCode.OK and not looped)
+        if only_listed or exitstatus == pytest.ExitCode.USAGE_ERROR:
+            return
+        tally.end()
+        if self.run[ENABLED] and (exitstatus == pytest.ExitCode.INTERNAL_ERROR or not looped):
+            # Or a merge would take this run's report for a clean one.
             tally.add([Unchecked("pytest stopped before it had run all tests", "all")])
         results = Results.of("", tally.ran, tally.results())
         if not (self.run[ENABLED] or results.ran or results.unchecked or results.findings):

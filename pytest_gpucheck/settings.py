@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import difflib
 import os
+import re
 import shlex
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
@@ -50,8 +51,15 @@ class Setting(Generic[T]):
             return self.parse(given, config.invocation_params.dir, self.option)
         written = ini_files.values_of(config)
         if spelling := next((key for key in written if normal_key(key) == self.key), None):
-            return self.parse(written[spelling], config.rootpath)
+            return self.parse_ini(written[spelling], config.rootpath)
         return self.parse(config.getini(self.key), config.rootpath)
+
+    def parse_ini(self, value: Any, root: os.PathLike[str]) -> T:
+        """pytest leaves quotes and a trailing comment in the value. In a list, a comment may be a reason."""
+        if isinstance(value, str):
+            value = value if self.type == "linelist" else re.sub(r"\s+#.*", "", value)
+            value = re.sub(r"""^(["'])([^"']*)\1$""", r"\2", value.strip())
+        return self.parse(value, root)
 
     def parse(self, value: Any, folder: os.PathLike[str], name: str = "") -> T:
         """From an ini file's text, or from a value of TOML or Python. Paths start at `folder`."""

@@ -6,6 +6,7 @@ import functools
 import importlib.util
 import linecache
 import os
+import re
 import sys
 import sysconfig
 import tempfile
@@ -61,6 +62,8 @@ class Sources:
 
     def locate(self, filename: str | Path, line: int, function: str = "") -> Location:
         source = linecache.getline(str(self.root / filename), line).strip()
+        # After a graph break, Dynamo names the rest of a function by a line number.
+        function = re.sub(r"^(?:torch_dynamo_resume_in_)+(.*?)(?:_at_\d+)+$", r"\1", function)
         return Location(self.relative(filename), line, function, source)
 
     def user_stack(self, frame: FrameType | None = None, limit: int = 6) -> tuple[Location, ...]:

@@ -67,7 +67,7 @@ def read_settings(folder: Path, given: Mapping[str, Any]) -> tuple[Path, dict[st
         raise BadSetting(str(error)) from None
     known = {setting.key: setting for setting in builtin.settings_of_checking()}
     written = {key: value for name, value in in_file.items() if (key := normal_key(name)) in known}
-    values = {key: known[key].parse(value, root) for key, value in written.items()}
+    values = {key: known[key].parse_ini(value, root) for key, value in written.items()}
     checks = values.get(CHECKS.key, CHECKS.default) + _CHECKS_FOR_TESTS
     for name, value in given.items():
         key = "gpucheck_" + normal_key(name).removeprefix("gpucheck_")

@@ -46,9 +46,10 @@ def review(
             return [], [f"the baseline was not updated: {error}"]
     if policy.engine.run[BASELINE] and not path.exists():
         return [f"baseline: {path} does not exist yet; {UPDATE_OPTION} writes it"], []
-    known = policy.baseline.entries
+    if not (extent.whole_suite and results.fixed):
+        return [], []
     kept = policy.baseline.updated(baseline.recordable(findings), results.fixed).entries
-    stale = [entry for key, entry in known.items() if key not in kept] if extent.whole_suite else []
+    stale = [entry for key, entry in policy.baseline.entries.items() if key not in kept]
     notes = [f"  {e.rule} at {e.site.path}: {e.site.source}" for e in stale[:_STALE_ENTRIES_NAMED]]
     title = f"baseline: {counted(len(stale), 'finding')} no longer met; {UPDATE_OPTION} tidies the file"
     return [title, *notes] if stale else [], []

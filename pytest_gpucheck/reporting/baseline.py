@@ -18,6 +18,7 @@ from pytest_gpucheck.reporting.files import BadFile, folder_locked, read_version
 VERSION = 1
 DEFAULT_NAME = "gpucheck-baseline.json"
 SILENCED = "the baseline"
+_COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>")
 
 
 @dataclass(frozen=True, order=True)
@@ -40,7 +41,14 @@ class Site:
         return cls(path, location.function, " ".join(re.sub(comment, "", location.source).split()))
 
     def unformatted(self) -> list[str]:
-        return [self.path, self.function, self.source.replace(" ", "").replace("'", '"')]
+        return [self.path, self.function, "".join(self.source.split()).replace("'", '"')]
+
+
+def _outside_comprehensions(line: Location, finding: Finding) -> Location:
+    """Before Python 3.12 a comprehension is a function of its own, and one baseline serves all versions."""
+    stack = next((part.stack for part in finding.evidence if part.stack[:1] == (line,)), ())
+    names = (frame.function for frame in stack if frame.function not in _COMPREHENSIONS)
+    return replace(line, function=next(names, line.function))
 
 
 @dataclass(frozen=True, order=True)
@@ -53,8 +61,11 @@ class Entry:
 
     @classmethod
     def of(cls, finding: Finding) -> Entry:
-        related = (Site.of(finding.related),) if finding.related else ()
-        return cls(Site.of(finding.location), finding.rule, related)
+        lines = filter(None, (finding.location, finding.related))
+        site, *related = (Site.of(_outside_comprehensions(line, finding)) for line in lines)
+        if not (site.function or site.source):  # The check knows only the file, so the test tells it apart.
+            site = replace(site, function=finding.nodeid.partition("::")[2].partition("[")[0])
+        return cls(site, finding.rule, tuple(related))
 
     @property
     def fingerprint(self) -> str:
@@ -101,11 +112,17 @@ def _read_entry(data: Any) -> Entry:
 
 class Baseline:
     def __init__(self, entries: Iterable[Entry] = ()) -> None:
-        self.entries: dict[str, Entry] = {}
+        alike: defaultdict[str, list[Entry]] = defaultdict(list)
         for entry in sorted(entries):
-            first = self.entries.setdefault(key := entry.fingerprint, entry)
-            tests = tuple(sorted({*first.tests, *entry.tests}))
-            self.entries[key] = replace(first, count=max(first.count, entry.count), tests=tests)
+            alike[entry.fingerprint].append(entry)
+        self.entries = {
+            key: replace(
+                group[0],
+                count=max(entry.count for entry in group),
+                tests=tuple(sorted({test for entry in group for test in entry.tests})),
+            )
+            for key, group in alike.items()
+        }
 
     @classmethod
     def read(cls, path: Path) -> Baseline:

@@ -6,12 +6,12 @@ from projects import XDIST, ToyProject
 TESTS = "import toy\ndef test_a(): toy.bug()\ndef test_b(): toy.smell()\n"
 INI = """[pytest]
 gpucheck = true
-gpucheck_checks = toy
+gpucheck_checks = "toy"
 gpucheck_severity = toy-bug = warning, toy-smell = error
 gpucheck_ignore = toy-smell test_it.py::test_b  # Known
 """
 IN_LINES = """[pytest]
-GPUcheck = Yes
+GPUcheck = Yes  # everywhere
 GPUCHECK-CHECKS =
     Toy  # ours
 GPUCheck_Severity =

@@ -154,3 +154,15 @@ def test_deferred_work_of_a_check_that_the_controller_lacks_is_not_checked(tmp_p
     for name in ("conftest.py", "toy.py"):
         (tmp_path / name).rename(tmp_path / "sub" / name)
     assert "register it in the root conftest.py" in project.run(*XDIST).unchecked("test_late")[0]
+
+
+@pytest.mark.parametrize("option", ["--collect-only", "--fixtures"])
+def test_listing_is_not_a_run(project, option):
+    run = project.run(option, "--gpucheck-strict")
+    assert (run.exit_code, run.report) == (0, {}) and "= gpucheck =" not in run.output
+
+
+def test_run_that_breaks_before_its_tests_is_not_clean(tmp_path):
+    project = ToyProject(tmp_path, CRASH)
+    project.edit("conftest.py", "\n", "\ndef pytest_collection_modifyitems(): 1 / 0\n")
+    assert "pytest stopped before it had run all tests" in project.run().unchecked()

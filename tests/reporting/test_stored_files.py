@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_gpucheck import Finding, Location
+from pytest_gpucheck import Evidence, Finding, Location
 from pytest_gpucheck.cli import main
 from pytest_gpucheck.reporting import json_report
 from pytest_gpucheck.reporting.baseline import Baseline, fingerprint, update_file
@@ -54,6 +54,17 @@ def test_fingerprint_ignores_the_installation_and_the_order_of_the_pair():
         ),
     ]
     assert len({fingerprint(finding) for finding in [RACE, *others]}) == 6
+
+
+def test_findings_with_no_line_are_told_apart_by_their_tests():
+    tests = ["t.py::a[1]", "t.py::a[2]", "t.py::b"]
+    assert len({fingerprint(Finding("nan", "", Location("t.py", 1), nodeid=test)) for test in tests}) == 2
+
+
+def test_fingerprint_is_the_same_where_python_inlines_comprehensions():
+    inner = replace(RACE.location, function="<listcomp>")
+    finding = replace(RACE, location=inner, evidence=(Evidence("Read", (inner, RACE.location)),))
+    assert fingerprint(finding) == fingerprint(RACE)
 
 
 @pytest.mark.parametrize(
