@@ -36,7 +36,7 @@ class Names:
         self._one_device = all(self.streams[stream].device == 0 for stream in used if stream != HOST)
 
     def stack(self, site: int) -> tuple[Location, ...]:
-        return self.tap.stack(site, self._sources)
+        return tuple(dict.fromkeys(self.tap.stack(site, self._sources)))  # Nested wrappers repeat a line.
 
     def line(self, site: int) -> Location | None:
         return next(iter(self.stack(site)), None)

@@ -193,12 +193,6 @@ void tap_touch(int kind, int op, int argument, uintptr_t base, uintptr_t address
   });
 }
 
-bool tap_is_pinned(const void* address) {
-  bool pinned = false;
-  guarded([&] { pinned = address && at::detail::getCUDAHooks().isPinnedPtr(address); });
-  return pinned;
-}
-
 int tap_dtype_of(const c10::TensorImpl* tensor) { return int(tensor->dtype().toScalarType()); }
 
 const char* tap_dtype_name(int dtype) {

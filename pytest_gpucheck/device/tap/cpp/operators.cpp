@@ -1,5 +1,6 @@
 #include "operators.h"
 
+#include <ATen/Context.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include "call.h"
@@ -157,6 +158,13 @@ void on_stream_wait(int stream) {
 extern "C" {
 
 void tap_hint(int value) { hint = Hint(value); }
+
+// Through the context, which answers without waking CUDA. A forked child must not call it at all.
+bool tap_is_pinned(const void* address) {
+  bool pinned = false;
+  if (running && address) guarded([&] { pinned = at::globalContext().isPinnedPtr(address, c10::kCUDA); });
+  return pinned;
+}
 
 void tap_correct_style(const char* name, int style) {
   Lock lock;
