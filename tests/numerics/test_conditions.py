@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 
+from pytest_gpucheck.checks.numerics.options import WATCH, from_line
 from pytest_gpucheck.checks.numerics.watch.conditions import CONDITIONS, BadWatchpoint
 from pytest_gpucheck.checks.numerics.watch.statistics import PIECE, InMemory, measure
 from pytest_gpucheck.checks.numerics.watch.watchpoint import Reading, Watchpoint
@@ -144,3 +145,16 @@ def test_half_precision_is_widened_first():
 def test_bad_watchpoint_is_explained(line, message):
     with pytest.raises(BadWatchpoint, match=message):
         Watchpoint.parse(line.split())
+
+
+def test_ini_lines_as_people_write_them():
+    written = [
+        "# all",
+        "Grad:a, param:b  has_nan, output:* too_large max_gt = 1, mean_gt=2  # why",
+        "input:c 1,",
+    ]
+    assert [str(from_line(line)) for line in WATCH.clean(written)] == [
+        "grad:a,param:b has_nan",
+        "output:* too_large",
+        "input:c has_inf",
+    ]

@@ -140,7 +140,7 @@ def test_damaged_files_are_named_and_the_rest_is_checked(tmp_path, capsys):
 
     assert main(["watch", str(tmp_path), "output:*", "max_gt", "param=1"]) == 1
     output = capsys.readouterr().out
-    assert "output:good in iteration 0 is max_gt: max = 2 > 1" in output
+    assert "output:good in iteration 0 hits max_gt: max = 2 > 1" in output
     problems = {
         cut: "truncated",
         headless: "not a .npy",

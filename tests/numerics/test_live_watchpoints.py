@@ -36,14 +36,14 @@ def test_outcome_is_as_named(with_plugin_off, test):
 
 def test_a_hit_gives_tensor_step_threshold_and_value(with_plugin_off):
     report = """
-        watchpoint: input:backbone.0 in iteration 1 is max_gt: max = 14 > 10 (2 times)
+        watchpoint: input:backbone.0 in iteration 1 hits max_gt: max = 14 > 10 (2 times)
 
           Watchpoint 1, input:backbone.0 max_gt, set at
             test_watched.py:35 in test_marker_hits
               35 | @pytest.mark.gpucheck_watch("input:backbone.0", "max_gt", param=10)
         """
     assert textwrap.dedent(report) in with_plugin_off.output
-    assert "input:backbone.0 in iteration 2 is max_gt: max = 21 > 10" in with_plugin_off.output
+    assert "input:backbone.0 in iteration 2 hits max_gt: max = 21 > 10" in with_plugin_off.output
 
 
 def test_hits_before_a_removal_stand(with_plugin_off):
@@ -54,7 +54,7 @@ def test_hits_before_a_removal_stand(with_plugin_off):
 
 def test_last_gradients_are_read(with_plugin_off):
     [finding] = with_plugin_off.findings("test_gradients_are_read_at_the_end_with_no_optimizer")
-    assert "grad:head.bias in iteration 0 is too_large: abs_mean = 4 > 1" in str(finding)
+    assert "grad:head.bias in iteration 0 hits too_large: abs_mean = 4 > 1" in str(finding)
 
 
 def test_pattern_that_matches_nothing_is_a_usage_error(with_plugin_off):

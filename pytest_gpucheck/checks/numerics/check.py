@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -73,7 +74,9 @@ class Numerics(Check):
             from pytest_gpucheck.checks.numerics.watch.dump_writer import DumpWriter
 
             self.prepare_dump()
-            self._dump = DumpWriter(folder, [*map(Target.parse, self.run[options.DUMP_ONLY])], test.nodeid)
+            self._dump = DumpWriter(
+                folder, [*map(Target.parse, self.run[options.DUMP_ONLY])], _name_in_dump(test)
+            )
             self.watcher()
         for line in self.run[options.WATCH] if self.selected else ():
             self.add(options.from_line(line), location=self._line_of_test(), ini_line=line)
@@ -138,7 +141,7 @@ class Numerics(Check):
                 self._end_test()
 
     def summarize(self, counts: Mapping[str, int]) -> str:
-        phrases = ["NaN and Inf looked for in forward and backward"] if self.selected else []
+        phrases = []
         if counts.get("readings"):
             phrases.append(f"{counted(counts['readings'], 'watched value')} judged")
         if folder := self.dump_folder:
@@ -209,3 +212,9 @@ class Numerics(Check):
                 ):
                     return location
         return first
+
+
+def _name_in_dump(test: Test) -> str:
+    """The child processes of different tests must not share a folder."""
+    parent = "" if test.item else os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" (")[0]
+    return f"{parent} ({test.nodeid})" if parent else test.nodeid

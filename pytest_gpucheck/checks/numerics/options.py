@@ -18,12 +18,11 @@ MARKER = "gpucheck_watch"
 MARKER_HELP = (
     f"{MARKER}(target, condition, **parameters): fail this test if a watched tensor meets the condition."
 )
-FIXTURE = "watchpoints"
+_ONE_WATCHPOINT = re.compile(r"[^\s,]\S*(?:\s(?:(?!,\w+:).)*)?")  # Targets, then all up to the next target.
 
 
 def from_line(line: str) -> Watchpoint:
-    text = re.split(r"\s#", line)[0]
-    return Watchpoint.parse(re.sub(r"\s*=\s*", "=", text).split())
+    return Watchpoint.parse(line.split())
 
 
 def from_marker(marker: pytest.Mark) -> tuple[Watchpoint, dict[str, Any]]:
@@ -36,7 +35,12 @@ def from_marker(marker: pytest.Mark) -> tuple[Watchpoint, dict[str, Any]]:
 
 
 def _watch_lines(lines: Iterable[str]) -> list[str]:
-    kept = [line for line in lines if not line.startswith("#")]
+    """In a normal form, one watchpoint each: people also separate them, and their parts, with commas."""
+    kept = []
+    for line in lines:
+        text = re.sub(r"\s*=\s*", "=", re.split(r"(?:^|\s)#", line)[0])
+        kept += map(str.strip, _ONE_WATCHPOINT.findall(re.sub(r"\s*,\s*", ",", text)))
+    kept = [re.sub(r",(?=\w+=)", " ", line).rstrip(",") for line in kept]
     for line in kept:
         try:
             from_line(line)

@@ -23,7 +23,7 @@ def watchpoints(request: pytest.FixtureRequest) -> Watchpoints:
     """Adds and removes tensor watchpoints while the test runs."""
     engine = request.config.stash[session.ENGINE]
     check = engine.get(Numerics)
-    # Asked for here and not by name: a project may have its own fixture of this name.
+    # Started here and not by the fixture's name, which a project may use for one of its own.
     if check not in engine.active:
         check.start()
         check.begin_test(Test(request.node.nodeid, request.node))

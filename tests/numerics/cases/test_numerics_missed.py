@@ -210,3 +210,12 @@ def test_bug_training_diverges_once(foreach):
 def test_bug_a_thousand_times():
     for _ in range(1000):
         torch.zeros(1) / 0  # expect: nan
+
+
+library = torch.library.Library("numerics_cases", "DEF")
+library.define("invert(Tensor(a!) result, Tensor x) -> ()")
+library.impl("invert", lambda result, x: result.numpy().fill(float("inf")), "CPU")
+
+
+def test_bug_custom_operator_fills_an_empty_tensor():
+    torch.ops.numerics_cases.invert(torch.empty(2), torch.zeros(2))  # expect: overflow

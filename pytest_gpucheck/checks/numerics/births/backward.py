@@ -65,7 +65,8 @@ class Backward:
 
     def judge(self, call: Call, node: Any, ledger: Ledger) -> None:
         """An operator that ran inside `node`."""
-        if not self._passes:  # Started from C++, so nothing is known of its loss.
+        if not self._passes:
+            ledger.unjudged.add("NaN or Inf appeared in a backward pass whose start we did not see")
             ledger.follow(call, Birth(None, backward=True))
             return
         current = self._passes[-1]

@@ -44,7 +44,7 @@ class Failure:
 
 class Ledger:
     def __init__(self) -> None:
-        self.unreadable: set[str] = set()  # Calls with a non-finite result and an input that we cannot read.
+        self.unjudged: set[str] = set()  # Why some non-finite results have no verdict.
         self._open: dict[tuple[Location, str, bool], list[Birth]] = {}
         self._descriptions: dict[tuple[Location, str, bool], list[Finding]] = {}
         self._by_tag: list[Births] = [frozenset()]
@@ -141,7 +141,9 @@ class Ledger:
         if any(operand.uninitialised for operand in call.read):
             return frozenset()
         if not all(operand.readable for operand in call.read):
-            self.unreadable.add(call.name)
+            self.unjudged.add(
+                f"{call.name} returned NaN or Inf, and its sparse or nested input cannot be read"
+            )
             return frozenset([Birth(None)])
         if operators.makes_mask(call):
             return frozenset()

@@ -6,10 +6,9 @@ import numpy as np
 
 from pytest_gpucheck.checks.numerics.births.calls import Call, Kinds, Operand, union
 
-# How operators treat their arguments, numbered as in native/screen.cpp.
-_IGNORED, _ALLOCATES, _OVERWRITES_SELF, _IGNORES_SELF, _IGNORES_OTHER, _EXPOSES, _INITIALISED = (
-    1 << bit for bit in range(7)
-)
+# How operators treat their arguments, numbered as in native/calls.h.
+_IGNORED, _ALLOCATES, _OVERWRITES_SELF, _IGNORES_SELF = 1, 2, 4, 8
+_IGNORES_OTHER, _EXPOSES, _INITIALISED, _COLLECTIVE = 16, 32, 64, 128
 _TRAITS = {
     _IGNORED: """as_strided_ detach_ requires_grad_ squeeze_ swapaxes_ swapdims_ t_ transpose_ unsqueeze_ set_
         set_data record_stream retain_grad is_pinned is_same_size is_set_to result_type _coalesced_
@@ -24,8 +23,10 @@ _TRAITS = {
     _EXPOSES: "resolve_conj",  # The last operator that `numpy()` and `tolist()` call.
     _INITIALISED: "lift_fresh",  # `torch.tensor` fills an empty tensor itself.
 }
-# A collective fills its outputs after it has returned.
-_IGNORED_NAMESPACES = "c10d _c10d_functional _c10d_functional_autograd c10d_functional profiler inductor"
+_NAMESPACES = {
+    _COLLECTIVE: "c10d _c10d_functional _c10d_functional_autograd c10d_functional",
+    _IGNORED: "profiler inductor",
+}
 
 
 def _names(text: str) -> frozenset[str]:
@@ -54,7 +55,7 @@ LARGEST = {"float16": 65504.0, "bfloat16": 3.389e38, "float32": 3.402e38, "float
 
 def native_traits() -> dict[str, int]:
     traits = {f"aten::{name}": trait for trait, names in _TRAITS.items() for name in names.split()}
-    return traits | dict.fromkeys(_IGNORED_NAMESPACES.split(), _IGNORED)
+    return traits | {name: trait for trait, names in _NAMESPACES.items() for name in names.split()}
 
 
 def is_log_of_zero(call: Call) -> bool:

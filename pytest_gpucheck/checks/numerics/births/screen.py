@@ -37,7 +37,6 @@ class Screen:
     def __init__(self, run: Run) -> None:
         self.ledger = Ledger()
         self.faults: list[Exception] = []
-        self.saw_capture = False
         self._simulated = run.device == "sim"
         self._places = Places(run.sources)
         self._backward = Backward(self._places, self._guard)
@@ -61,12 +60,8 @@ class Screen:
         """`errors`: how the test has failed by itself."""
         with self._lock:
             yield from list(self.ledger.take_findings(self._failure(errors) if errors else None))
-        while self.ledger.unreadable:
-            name = self.ledger.unreadable.pop()
-            yield Unchecked(f"{name} returned NaN or Inf, and its sparse or nested input cannot be read")
-        if self.saw_capture:
-            self.saw_capture = False
-            yield Unchecked("the operators in a CUDA graph are not screened for NaN and Inf")
+        reasons, self.ledger.unjudged = self.ledger.unjudged, set()
+        yield from map(Unchecked, sorted(reasons))
 
     def take_faults(self) -> list[Exception]:
         faults, self.faults = self.faults, []
@@ -170,8 +165,8 @@ class Screen:
         return torch.compiler.is_compiling() or (self._simulated and on_device and self._is_capturing())
 
     def _is_capturing(self) -> bool:
-        capturing = bool(torch.cuda.is_current_stream_capturing())
-        self.saw_capture |= capturing
+        if capturing := bool(torch._C._cuda_isCurrentStreamCapturing()):
+            self.ledger.unjudged.add("the operators in a CUDA graph are not screened for NaN and Inf")
         return capturing
 
     def _on_gpu_read(self, begins: bool) -> bool:

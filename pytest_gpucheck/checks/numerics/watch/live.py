@@ -38,8 +38,9 @@ class Root:
             del self.names[id(inner)]
 
     def state(self, kind: str) -> Iterator[tuple[str, torch.Tensor]]:
-        named = self.module.named_buffers() if kind == "buffer" else self.module.named_parameters()
-        return ((modules.plain_name(name), tensor) for name, tensor in named)
+        named = self.module.named_buffers if kind == "buffer" else self.module.named_parameters
+        # Tied weights answer to each of their names.
+        return ((modules.plain_name(name), tensor) for name, tensor in named(remove_duplicate=False))
 
     def known(self) -> set[tuple[str, str]]:
         of_state = {(kind, name) for kind in ("param", "grad", "buffer") for name, _ in self.state(kind)}

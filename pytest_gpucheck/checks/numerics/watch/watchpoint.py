@@ -43,7 +43,7 @@ class Reading:
 class Verdict:
     name: str
     threshold: float
-    actual: float | None  # None if the tensor could not be judged, or has no elements.
+    actual: float | None  # None for an option such as `epsilon`, and where there is nothing to judge.
     hit: bool
 
     def __str__(self) -> str:
@@ -72,7 +72,7 @@ class Hit(Reading):
             return (
                 f"{subject} cannot be judged for {self.condition}: {reasons} (error code {self.error_code})"
             )
-        return f"{subject} is {self.condition}: {', '.join(str(v) for v in self.parameters if v.hit)}"
+        return f"{subject} hits {self.condition}: {', '.join(str(v) for v in self.parameters if v.hit)}"
 
 
 class Watchpoint:
@@ -136,6 +136,7 @@ class Watchpoint:
             yield Verdict(
                 name, threshold, actual, actual is not None and _COMPARISONS[comparison][0](actual, threshold)
             )
+        yield from (Verdict(name, value, None, False) for name, value in self._options.items())
 
     def __str__(self) -> str:
         return f"{','.join(map(str, self.targets))} {self.condition.name}"
