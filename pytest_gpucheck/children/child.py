@@ -10,11 +10,11 @@ import os
 import select
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from pytest_gpucheck.check import CannotStart, Run, Test
+from pytest_gpucheck.check import CannotStart, Check, Run, Test
 from pytest_gpucheck.children import journal, launching, names
 from pytest_gpucheck.children.launching import wrapped
 from pytest_gpucheck.device import gaps, selection
@@ -33,6 +33,8 @@ class _Process:
     folder: Path | None = None  # Where a child forked now would report.
     child: Child | None = None
     awaiting_torch: ImportWatcher | None = None
+    has_resigned = False
+    checks_before_handler: frozenset[str] = frozenset()
 
 
 def await_torch(folder: str) -> ImportWatcher | None:
@@ -40,17 +42,22 @@ def await_torch(folder: str) -> ImportWatcher | None:
     arguments = getattr(sys, "orig_argv", ())
     is_helper = any("torch/_inductor/compile_worker" in argument for argument in arguments[:2])
     checks_itself = ENABLED.option in arguments or "--no-gpucheck" in arguments
-    if is_helper or checks_itself or os.environ.get(launching.VARIABLE, folder) != folder or _has_resigned:
+    if is_helper or checks_itself or _Process.has_resigned:
         return None
-    watcher = _Process.awaiting_torch = ImportWatcher({"torch": lambda _: _start(Path(folder), forked=False)})
+    return _watch_import(Path(folder))
+
+
+def _watch_import(folder: Path) -> ImportWatcher:
+    if _Process.awaiting_torch:
+        _Process.awaiting_torch.stop()
+    watcher = _Process.awaiting_torch = ImportWatcher({"torch": lambda _: _start(folder, forked=False)})
     watcher.start()
     return watcher
 
 
 def resign() -> None:
     """For a process that runs checks of its own, and reports them itself."""
-    global _has_resigned
-    _has_resigned = True
+    _Process.has_resigned = True
     if _Process.awaiting_torch:
         _Process.awaiting_torch.stop()
     if _Process.child:
@@ -58,12 +65,15 @@ def resign() -> None:
         _Process.child.close()
 
 
+def watch_forks(started: Iterable[Check]) -> None:
+    """Handlers run in the order of registration, and ours must follow those with which checks forget the parent."""
+    if (checks := {check.name for check in started}) - _Process.checks_before_handler:
+        known = _Process.checks_before_handler = _Process.checks_before_handler | checks
+        os.register_at_fork(after_in_child=lambda: known is _Process.checks_before_handler and _after_fork())
+
+
 @contextlib.contextmanager
 def descendants_report_to(folder: Path) -> Iterator[None]:
-    global _watches_forks
-    if not _watches_forks:  # It cannot be undone.
-        _watches_forks = True
-        os.register_at_fork(after_in_child=_after_fork)
     outer, _Process.folder = _Process.folder, folder
     try:
         with launching.children_report_to(folder):
@@ -72,14 +82,10 @@ def descendants_report_to(folder: Path) -> Iterator[None]:
         _Process.folder = outer
 
 
-_has_resigned = _watches_forks = False
-
-
 def _after_fork() -> None:
-    global _has_resigned
     if not (folder := _Process.folder):
         return
-    _has_resigned = False
+    _Process.has_resigned = False
     if _Process.child:
         _Process.child.close()
     for engine in list(Engine.running):  # What they hold is the parent's to report.
@@ -87,8 +93,8 @@ def _after_fork() -> None:
     gaps.take()
     if "torch" in sys.modules:
         _start(folder, forked=True)
-    elif not _Process.awaiting_torch:
-        await_torch(str(folder))
+    else:
+        _watch_import(folder)
 
 
 def _start(folder: Path, forked: bool) -> None:
@@ -135,6 +141,7 @@ class Child:
             _open_device(engine.run, plan)
             engine.begin_test(_TEST)
             self._engine = engine
+            watch_forks(engine.active)
             self._write(engine.after_phase(_TEST, "setup"))
             self._watch_torch()
         except Exception as error:

@@ -84,6 +84,7 @@ class Children:
             return
         classes = [f"{type(check).__module__}:{type(check).__name__}" for check in wanted]
         self._planned = wanted
+        child.watch_forks(wanted)
         try:
             if not self._folder:
                 child.resign()

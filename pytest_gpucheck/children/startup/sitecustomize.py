@@ -30,9 +30,11 @@ def _leave_note(error: Exception) -> None:
     import importlib.util
 
     if importlib.util.find_spec("torch"):
-        note = os.sep.join([_FOLDER, "strangers", str(os.getpid())])
+        from pathlib import Path
+
+        note = Path(_FOLDER, "strangers", str(os.getpid()))
         with contextlib.suppress(OSError):
-            os.symlink(sys.executable + ": " + str(error)[:200], note)
+            note.symlink_to(sys.executable + ": " + str(error)[:200])
 
 
 def _step_aside() -> None:

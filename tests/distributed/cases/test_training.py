@@ -91,3 +91,19 @@ def test_ok_same_losses_as_on_the_cpu(request, name):
     run = request.getfixturevalue("four_ranks" if name == "hsdp" else "two_ranks")
     losses = torch.tensor(run(on_rank, name)).mean(0)
     torch.testing.assert_close(losses, torch.tensor(train(make_model(), "cpu")))
+
+
+def normalized_model():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(8, 8, bias=False), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 8))
+
+
+def with_sync_batch_norm(rank):
+    model = nn.SyncBatchNorm.convert_sync_batchnorm(normalized_model()).cuda()
+    return [*train(ddp(model), "cuda", rank, 2), *model[1].running_var.tolist()]
+
+
+def test_ok_sync_batch_norm_sees_the_whole_batch(two_ranks):
+    model = normalized_model()
+    expected = [*train(model, "cpu"), *model[1].running_var.tolist()]
+    torch.testing.assert_close(torch.tensor(two_ranks(with_sync_batch_norm)).mean(0), torch.tensor(expected))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -21,6 +22,9 @@ from pytest_gpucheck.device.simulator.patching import cuda, refusal, replace
 
 _TIMEOUT = timedelta(minutes=10)
 _CUDA = torch.device("cuda")
+_COLLECTIVE = re.compile(
+    r"_?(all_?(reduce|gather|to_?all)|reduce|gather|scatter|broadcast|barrier|send|recv)\w*"
+)
 # C++ holds only the base of a backend, so the Python object must live as long as its group.
 _registered: weakref.WeakKeyDictionary[Any, list[ProcessGroupNCCL]] = weakref.WeakKeyDictionary()
 
@@ -217,11 +221,8 @@ def install() -> None:
     _divert("_end_coalescing", lambda group, backend, device_type: backend._end_coalescing())
     _divert("split_group", _split_group)
     for name in vars(c10d.Backend).keys() & vars(c10d.ProcessGroup).keys():
-        if any(
-            word in name for word in ("all", "reduce", "gather", "scatter", "cast", "barrier", "send", "recv")
-        ):
-            if not name.startswith(("__", "allocate", "supports")):
-                setattr(ProcessGroupNCCL, name, _through_the_dispatcher(name))
+        if _COLLECTIVE.fullmatch(name):
+            setattr(ProcessGroupNCCL, name, _through_the_dispatcher(name))
 
     module: Any = dist.distributed_c10d
     for name in ("ProcessGroupNCCL", "ProcessGroupNCCL2", "ProcessGroupNCCLLazy"):
