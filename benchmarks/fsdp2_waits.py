@@ -154,7 +154,7 @@ def with_part_of_a_group() -> None:
     def backward(model: Any) -> None:
         whole = loss_of(model)
         for _ in range(2):
-            loss_of(model[1]).backward()
+            model[1](torch.ones(2, 8, device="cuda", requires_grad=True)).sum().backward()
         whole.backward()
 
     train(sharded(parts=2), backward)

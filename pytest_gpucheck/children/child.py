@@ -66,7 +66,7 @@ def resign() -> None:
 
 
 def watch_forks(started: Iterable[Check]) -> None:
-    """Handlers run in the order of registration, and ours must follow those with which checks forget the parent."""
+    """Handlers run in the order of registration, and ours must follow those of the checks."""
     if (checks := {check.name for check in started}) - _Process.checks_before_handler:
         known = _Process.checks_before_handler = _Process.checks_before_handler | checks
         os.register_at_fork(after_in_child=lambda: known is _Process.checks_before_handler and _after_fork())

@@ -11,7 +11,7 @@ from typing import Any
 
 
 def own_name(rank: int | None) -> str:
-    """`rank` is torch.distributed's, if this process has had one. The name holds no pid, so reports repeat."""
+    """`rank` is torch.distributed's, if any. The name holds no pid, so that reports repeat."""
     import multiprocessing
 
     process: Any = multiprocessing.current_process()

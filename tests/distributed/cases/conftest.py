@@ -50,7 +50,7 @@ def running_ranks(size, store):
 
 @pytest.fixture(scope="session")
 def two_ranks(tmp_path_factory):
-    """Calls a function on each rank of an NCCL group. The ranks serve every test, since starting takes seconds."""
+    """Calls a function on each rank of an NCCL group. They serve every test, as starting takes seconds."""
     yield from running_ranks(2, tmp_path_factory.mktemp("two") / "store")
 
 

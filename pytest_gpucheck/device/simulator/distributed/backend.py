@@ -61,7 +61,7 @@ def _nothing(*args: object, **kwargs: object) -> None:
 
 
 class ProcessGroupNCCL(c10d.ProcessGroupGloo):  # type: ignore[misc,name-defined]
-    """Not every torch lets Python subclass `Backend`, so the base is a gloo group of one, which stays idle."""
+    """Not every torch lets Python subclass `Backend`, so the base is an idle gloo group of one."""
 
     Options = Options
     NCCLConfig = NCCLConfig

@@ -1,4 +1,4 @@
-"""The CUDA kernels of c10d's operators, through which every collective goes, DDP's and functional ones too."""
+"""The CUDA kernels of c10d's operators, through which every collective goes, also from C++."""
 
 from __future__ import annotations
 

@@ -18,7 +18,7 @@ from pytest_gpucheck.device.simulator.distributed.bindings import c10d
 
 @dataclass(eq=False)
 class Transfer:
-    """Its inputs have been read. `complete` blocks until the peers have sent theirs, and writes the outputs."""
+    """Its inputs have been read. `complete` waits for those of the peers, and writes the outputs."""
 
     complete: Callable[[], object] = lambda: None
     has_arrived: Callable[[], bool] = lambda: True
