@@ -80,6 +80,7 @@ WAITS = {
     "nonzero": lambda x: x.nonzero(),
     "mask": lambda x: x[x > 0],
     "host_indices": lambda x: x[[0, 1]],
+    "fill_with_tensor": lambda x: x.masked_fill(x > 0, x[0]),
     "unique": lambda x: x.unique(),
     "repeats": lambda x: x.repeat_interleave(x.long()),
 }

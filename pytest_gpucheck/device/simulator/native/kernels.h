@@ -46,19 +46,19 @@ class OnHost : public OperatorKernel {
   void operator()(const OperatorHandle& op, DispatchKeySet, Stack* stack) {
     check_context();
     auto first = stack->end() - written_.size();
-    Device device = device_of(op, &*first);
+    Stack arguments(std::make_move_iterator(first), std::make_move_iterator(stack->end()));
+    stack->erase(first, stack->end());
+    Device device = device_of(op, arguments);
     OnDevice selected(device.index());
     Stream stream = current_stream();
-    bool waits = waits_ && waits_(&*first);
+    bool waits = waits_ && waits_(arguments);
     HostView view;
     view.graph = touches_data_ ? Graph::capturing(stream) : nullptr;
     if (view.graph && waits) streams.synchronize(stream);  // Raises CUDA's error.
 
-    Stack arguments(std::make_move_iterator(first), std::make_move_iterator(stack->end()));
-    stack->erase(first, stack->end());
     auto random = random_state(arguments);
     if (view.graph) prepare_capture(*view.graph, arguments, random);
-    Stack call = on_host(view, arguments);
+    Stack call = on_host(view, view.graph ? Stack(arguments) : std::move(arguments));
     {
       InsideKernel inside;
       if (random) call[generator_index_] = random->draw();
@@ -85,7 +85,7 @@ class OnHost : public OperatorKernel {
   }
 
   // Also raises the errors that a GPU raises for these arguments.
-  Device device_of(const OperatorHandle& op, const IValue* arguments) const {
+  Device device_of(const OperatorHandle& op, const Stack& arguments) const {
     std::optional<Device> device, stray;
     for (size_t i = 0; i < written_.size(); i++) {
       each_tensor(arguments[i], [&](const Tensor& tensor) {

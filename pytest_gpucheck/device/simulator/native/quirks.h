@@ -28,16 +28,16 @@ inline void require_same_device(Device first, Device second, std::string_view na
 }
 
 // For the operators that take tensors from several devices.
-using DeviceRule = void (*)(const IValue* arguments);
+using DeviceRule = void (*)(const Stack& arguments);
 
-inline void check_indices(const IValue* arguments) {
+inline void check_indices(const Stack& arguments) {
   Device device = arguments[0].toTensor().device();
   for (const IValue& index : arguments[1].toListRef())
     TORCH_CHECK(!index.isTensor() || !index.toTensor().defined() || index.toTensor().is_cpu() || index.toTensor().device() == device,
                 "indices should be either on cpu or on the same device as the indexed tensor (", device, ")");
 }
 
-inline void check_assigned_value(const IValue* arguments) {
+inline void check_assigned_value(const Stack& arguments) {
   const Tensor& value = arguments[2].toTensor();
   if (value.numel() > 1) require_same_device(arguments[0].toTensor().device(), value.device(), "aten::index_put_");
 }
@@ -45,16 +45,16 @@ inline void check_assigned_value(const IValue* arguments) {
 inline DeviceRule device_rule(const OperatorHandle& op) {
   if (is_named(op, {"index"})) return check_indices;
   if (is_named(op, {"_index_put_impl_"})) return check_assigned_value;
-  if (is_named(op, {"copy_", "_ctc_loss", "_ctc_loss_backward", "is_set_to"})) return [](const IValue*) {};
+  if (is_named(op, {"copy_", "_ctc_loss", "_ctc_loss_backward", "is_set_to"})) return [](const Stack&) {};
   return nullptr;
 }
 
 // ---- Hidden synchronisation ----
 
-using WaitRule = bool (*)(const IValue* arguments);
+using WaitRule = bool (*)(const Stack& arguments);
 
 // A mask is turned into indices by nonzero, and CPU indices are uploaded by a blocking copy.
-inline bool indexing_waits(const IValue* arguments) {
+inline bool indexing_waits(const Stack& arguments) {
   for (const IValue& index : arguments[1].toListRef()) {
     if (!index.isTensor() || !index.toTensor().defined()) continue;
     const Tensor& tensor = index.toTensor();
@@ -64,7 +64,7 @@ inline bool indexing_waits(const IValue* arguments) {
 }
 
 // `x[mask] = 1` is a masked_fill_.
-inline bool index_put_waits(const IValue* arguments) {
+inline bool index_put_waits(const Stack& arguments) {
   const Tensor& value = arguments[2].toTensor();
   int masks = 0, others = 0;
   for (const IValue& index : arguments[1].toListRef()) {
@@ -76,7 +76,7 @@ inline bool index_put_waits(const IValue* arguments) {
   return indexing_waits(arguments) || value.is_cpu();
 }
 
-inline bool copy_waits(const IValue* arguments) {
+inline bool copy_waits(const Stack& arguments) {
   const Tensor &to = arguments[0].toTensor(), &from = arguments[1].toTensor();
   return !arguments[2].toBool() && to.numel() && to.is_cuda() != from.is_cuda();
 }
@@ -85,12 +85,23 @@ inline WaitRule wait_rule(const OperatorHandle& op) {
   if (is_named(op, {"copy_"})) return copy_waits;
   if (is_named(op, {"index"})) return indexing_waits;
   if (is_named(op, {"_index_put_impl_"})) return index_put_waits;
-  if (is_named(op, {"repeat_interleave"})) return [](const IValue* arguments) { return arguments[1].isNone(); };
+  if (is_named(op, {"repeat_interleave"})) return [](const Stack& arguments) { return arguments[1].isNone(); };
+  // These read a tensor's value on the host: to fill with it, or to check it.
+  if (is_named(op, {"masked_fill_", "index_fill_"}))
+    return [](const Stack& arguments) { return arguments.back().isTensor() && arguments.back().toTensor().is_cuda(); };
+  if (is_named(op, {"normal"}))
+    return [](const Stack& arguments) { return arguments[1].isTensor() && arguments[1].toTensor().is_cuda(); };
+  if (is_named(op, {"isin"}))
+    return [](const Stack& arguments) {  // For many candidates it sorts, and calls unique.
+      return arguments[0].isTensor() && arguments[1].isTensor() && !arguments[2].toBool() &&
+             arguments[1].toTensor().numel() >= int64_t(10 * std::pow(arguments[0].toTensor().numel(), 0.145));
+    };
   if (is_named(op, {"histc"}))
-    return [](const IValue* arguments) { return arguments[2].toScalar().toDouble() == arguments[3].toScalar().toDouble(); };
+    return [](const Stack& arguments) { return arguments[2].toScalar().toDouble() == arguments[3].toScalar().toDouble(); };
   if (op.hasTag(at::Tag::data_dependent_output) || op.hasTag(at::Tag::dynamic_output_shape) ||
-      is_named(op, {"_linalg_eigh", "linalg_eig", "linalg_eigvals", "_linalg_eigvals", "_linalg_svd", "linalg_matrix_exp"}))
-    return [](const IValue*) { return true; };
+      is_named(op, {"_linalg_eigh", "linalg_eig", "linalg_eigvals", "_linalg_eigvals", "_linalg_svd", "linalg_matrix_exp",
+                    "embedding_renorm_"}))
+    return [](const Stack&) { return true; };
   return nullptr;
 }
 

@@ -1,0 +1,53 @@
+import contextlib
+
+import pytest
+import torch
+
+
+def test_sparse():
+    torch.eye(2).to_sparse().cuda()
+
+
+def test_nested():
+    torch.nested.nested_tensor([torch.ones(1), torch.ones(2)], device="cuda") * 2
+
+
+def test_jiterator():
+    kernel = torch.cuda.jiterator._create_jit_fn("template <typename T> T twice(T x) { return x + x; }")
+    kernel(torch.ones(2, device="cuda"))
+
+
+def test_utilization():
+    torch.cuda.utilization()
+
+
+def test_ahead_of_time():
+    program = torch.export.export(torch.nn.Linear(2, 2).cuda(), (torch.ones(2, device="cuda"),))
+    torch._inductor.aoti_compile_and_package(program)
+
+
+def test_in_backward():
+    torch.nn.Embedding(4, 2, sparse=True).cuda()(torch.tensor([1], device="cuda")).sum().backward()
+
+
+def test_extension():
+    raise RuntimeError("CUDA error: CUDA driver version is insufficient for CUDA runtime version")
+
+
+def test_caught():
+    with contextlib.suppress(Exception):
+        torch.eye(2, device="cuda").to_sparse()
+
+
+@pytest.mark.gpucheck_real_gpu("compares with Philox")
+def test_marked():
+    raise AssertionError
+
+
+def test_listed():
+    raise AssertionError
+
+
+def test_hard_coded_numbers():
+    torch.manual_seed(0)
+    assert torch.rand(1, device="cuda").item() == pytest.approx(0.3990, abs=1e-4)

@@ -1,0 +1,132 @@
+"""The programs in cases/ pass on the simulator as they would on a GPU; what it cannot do is named."""
+
+import ast
+import importlib.util
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+from harness import HAS_CUDA_BUILD, NULLCUDA, run_pytest
+
+CASES = Path(__file__).with_name("cases")
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+LIMITS = "test_limits.py"
+PROGRAMS = [
+    f"{path.name}::{node.name}"
+    for path in sorted(CASES.glob("test_*.py"))
+    if path.name != LIMITS and (HAS_TRITON or "triton" not in path.name)
+    for node in ast.parse(path.read_text()).body
+    if getattr(node, "name", "").startswith("test_")
+]
+
+
+@pytest.fixture(scope="module")
+def outcome():
+    patterns = "gpucheck_real_gpu=test_limits.py::test_listed  # measures bandwidth"
+    return run_pytest(CASES, "--gpucheck", "--gpucheck-checks=races", "-o", patterns, device="sim")
+
+
+def results_of(outcome, test):
+    return {result for name, result in outcome.outcomes.items() if name.partition("[")[0] == test}
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_program_passes_and_is_checked(outcome, program):
+    if results_of(outcome, program) == {"skipped"} and not outcome.unchecked(program):
+        pytest.skip("it needs something that is not installed")
+    assert results_of(outcome, program) == {"passed"}
+    assert outcome.findings(program) == outcome.unchecked(program) == []
+
+
+@pytest.mark.parametrize(
+    ("test", "result", "reason"),
+    [
+        ("test_sparse", "skipped", "does not support sparse tensors"),
+        ("test_nested", "skipped", "does not support nested tensors"),
+        ("test_jiterator", "skipped", "does not support jiterator kernels"),
+        ("test_utilization", "skipped", "does not support torch.cuda.utilization"),
+        ("test_ahead_of_time", "skipped", "does not support AOTInductor"),
+        ("test_in_backward", "skipped", "does not support sparse tensors"),
+        ("test_extension", "skipped", "code that calls CUDA itself"),
+        ("test_caught", "passed", "does not support sparse tensors"),
+        ("test_marked", "skipped", "needs a real GPU: compares with Philox"),
+        ("test_listed", "skipped", "needs a real GPU: measures bandwidth"),
+    ],
+)
+def test_limit_is_named_and_never_counts_as_clean(outcome, test, result, reason):
+    assert results_of(outcome, f"{LIMITS}::{test}") == {result}
+    assert any(reason in given for given in outcome.unchecked(test))
+
+
+def test_failure_says_where_it_ran(outcome):
+    assert results_of(outcome, f"{LIMITS}::test_hard_coded_numbers") == {"failed"}
+    assert outcome.output.count("This test ran on gpucheck's simulated GPU") == 1
+    assert "2 simulated GPUs of 2 GiB (aot_eager stands in for Inductor)" in outcome.output
+
+
+def test_settings_and_visible_devices(tmp_path):
+    (tmp_path / "test_size.py").write_text(
+        "import torch\n"
+        "def test_size():\n"
+        "    assert torch.cuda.device_count() == 3 and torch.cuda.mem_get_info(2)[1] == 64 << 20\n"
+    )
+    options = ("--gpucheck", "-ogpucheck_sim_devices=4", "-ogpucheck_sim_memory=64MiB")
+    done = run_pytest(tmp_path, *options, device="sim", env={"CUDA_VISIBLE_DEVICES": "4,5,6"})
+    assert done.exit_code == 0 and "3 simulated GPUs of 64 MiB" in done.output
+
+
+@pytest.mark.parametrize(
+    ("option", "env", "words"),
+    [
+        ("-ogpucheck_sim_memory=lots", {}, "'lots' is not a size"),
+        ("-ogpucheck_sim_devices=9", {}, "9 is not between 1 and 8"),
+        ("-q", {"CUDA_VISIBLE_DEVICES": ""}, "CUDA_VISIBLE_DEVICES hides every GPU"),
+        ("-q", {"CXX": "no-such-compiler", "GPUCHECK_CACHE": "empty"}, "CXX names 'no-such-compiler'"),
+    ],
+)
+def test_refusal_is_one_clear_message(tmp_path, option, env, words):
+    done = run_pytest(tmp_path, "--gpucheck", option, device="sim", env=env)
+    assert done.exit_code == pytest.ExitCode.USAGE_ERROR
+    assert words in done.output and "Traceback" not in done.output
+
+
+def run_script(text, *launcher):
+    subprocess.run([*launcher, sys.executable, "-c", textwrap.dedent(text)], check=True, timeout=600)
+
+
+def test_life_of_a_process():
+    """Dynamo comes first, CUDA starts lazily, an assert is sticky, and the exit follows a backward pass."""
+    run_script("""
+        import pytest, torch, torch._dynamo, torch._inductor.compile_fx
+        from torch.cuda import Stream
+        from pytest_gpucheck.device import simulator
+
+        simulator.install(1, 1 << 30)
+        assert torch.cuda.is_available() and not torch.cuda.is_initialized()
+        assert isinstance(torch.cuda.current_stream(), Stream)
+        x = torch.ones(2, device="cuda", requires_grad=True)
+        with pytest.raises(torch.AcceleratorError, match="device-side assert"):
+            torch._assert_async(x[0] < 0)
+        with pytest.raises(torch.AcceleratorError, match="device-side assert"):
+            torch.cuda.synchronize()
+        simulator.set_sticky_error(None)
+        torch.compile(lambda t: t.sin().sum())(x).backward()
+    """)
+
+
+@pytest.mark.skipif(not HAS_CUDA_BUILD, reason="needs torch's CUDA build")
+def test_simulator_takes_the_place_of_a_real_gpu():
+    script = """
+        import torch
+        from pytest_gpucheck.device import simulator
+
+        assert torch.cuda.is_available()
+        simulator.install(1, 1 << 30)
+        x = torch.ones(2, pin_memory=True).cuda().requires_grad_()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            (x * 3).sum().backward()
+        assert x.grad.tolist() == [3, 3] and torch.cuda.device_count() == 1
+    """
+    run_script(script, "bash", NULLCUDA)
