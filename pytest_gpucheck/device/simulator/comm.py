@@ -37,7 +37,7 @@ def _gather_out(tensors: Sequence[Tensor], output: Tensor, dim: int) -> Tensor:
 
 
 def _gather(tensors: Sequence[Tensor], dim: int, device: int | None) -> Tensor:
-    target = "cpu" if device == -1 else torch.device("cuda", device)
+    target = "cpu" if device == -1 else "cuda" if device is None else f"cuda:{device}"
     return torch.cat([tensor.to(target) for tensor in tensors], dim)
 
 

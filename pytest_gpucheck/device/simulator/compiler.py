@@ -56,7 +56,7 @@ class _OnItsStreams(Interpreter):
             return super().run_node(n)
 
 
-def _compile(graph: GraphModule, inputs: Sequence[object]) -> Any:
+def _compile(graph: GraphModule, inputs: Sequence[Any]) -> Any:
     from torch._dynamo.backends.debugging import aot_eager
 
     if _uses_streams(graph):  # AOTAutograd would move the graph's writes, and in torch 2.11 drop its waits.
