@@ -45,6 +45,14 @@ def is_same_site(one: Node, other: Node) -> bool:
     return one.token.file is other.token.file and one.token.start == other.token.start
 
 
+def _may_call(user: Definition) -> bool:
+    """Outside functions most text only declares, or instantiates templates, and needs no parsing."""
+    if user is user.file.file_scope:
+        return not user.words.isdisjoint(vocabulary.LAUNCHES | vocabulary.STATUS_NAMES)
+    body = user.code[slice(*user.spans[0])] if user.macro else ""
+    return "{" in body or not body.lstrip().startswith("template ")
+
+
 class Program:
     def __init__(self, symbols: Symbols) -> None:
         self.symbols = symbols
@@ -138,7 +146,7 @@ class Program:
             if in_view_only and function.file not in self.project.view(file):
                 continue
             for user in file.users.get(name, ()):
-                if user is function or (user is file.file_scope and not self._has_statements(user)):
+                if user is function or not _may_call(user):
                     continue
                 for context, macros in self.contexts(user).items():
                     if self._is_device_only(context) and not self.symbols.view(function.file).is_device_code(
@@ -158,10 +166,6 @@ class Program:
     def _is_device_only(self, function: Definition) -> bool:
         specifiers = function.signature.specifiers if function.signature else frozenset()
         return "__host__" not in specifiers and not specifiers.isdisjoint(vocabulary.DEVICE_QUALIFIERS)
-
-    def _has_statements(self, file_scope: Definition) -> bool:
-        """Most files have only declarations outside their functions, and those need no parsing."""
-        return not file_scope.words.isdisjoint(vocabulary.LAUNCHES | vocabulary.STATUS_NAMES)
 
     def _uses(self, context: Definition, name: str, macros: frozenset[str]) -> list[CallSite]:
         if context.name.startswith(vocabulary.BINDING_BLOCKS):  # One parse serves its hundreds of names.
