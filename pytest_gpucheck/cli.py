@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import os
 import pkgutil
+import sys
 from collections.abc import Sequence
 
 from pytest_gpucheck import commands
@@ -20,4 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.add_arguments(subparser)
         subparser.set_defaults(main=command.main)
     arguments = parser.parse_args(argv)
-    return int(arguments.main(arguments))
+    try:
+        return int(arguments.main(arguments))
+    except BrokenPipeError:  # As with `| head`. The interpreter would flush again at exit, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
