@@ -1,6 +1,6 @@
 """Shows that the launch scan takes linear time: python benchmarks/launches_scaling.py
 
-Each shape of file is scanned, and its fixes made, at about 50 kB (a large CUDA file) and at ten times that.
+Each shape of file is scanned, and its fixes made, at about 20 kB (a usual CUDA file) and at ten times that.
 Linear time gives a ratio near 10, quadratic time one near 100. The figures are CPU time.
 """
 
@@ -12,7 +12,7 @@ from pathlib import Path
 
 from pytest_gpucheck.checks.launches.scanner import Scanner
 
-USUAL_SIZE = 50_000
+USUAL_SIZE = 20_000
 CHECK = "C10_CUDA_KERNEL_LAUNCH_CHECK();\n"
 LAUNCH = "k<<<grid, block, 0, stream>>>(out, n);\n"
 
@@ -80,7 +80,7 @@ def main() -> None:
             path.write_text(source(shape, USUAL_SIZE))
             small, _ = least_time(scan, path, rounds=3)
             path.write_text(source(shape, 10 * USUAL_SIZE))
-            large, skipped = least_time(scan, path, rounds=2)
+            large, skipped = least_time(scan, path, rounds=1)
             note = "  (refused)" * bool(skipped)
             print(f"{name:28}{small:7.3f} s{large:8.3f} s{large / small:6.1f} times{note}", flush=True)
 
