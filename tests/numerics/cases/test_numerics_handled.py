@@ -283,5 +283,17 @@ def test_ok_losses_and_samplers_that_touch_their_poles():
     assert distributions.Uniform(0.0, 1.0, validate_args=False).log_prob(torch.tensor(2.0)).exp() == 0
 
 
+def test_ok_moments_that_do_not_exist():
+    assert distributions.Pareto(1.0, 1.0).mean > 1e38
+
+
 def test_ok_printing_extreme_values():
     assert "e+38" in repr(torch.tensor([3e38, 1e-38, NAN]))
+
+
+def test_ok_scaled_gradients_that_are_never_used():
+    layer, scaler = nn.Linear(4, 2), torch.amp.GradScaler("cpu")
+    with torch.autocast("cpu", dtype=torch.float16):
+        loss = layer(torch.ones(8, 4)).float().sum()
+    scaler.scale(loss).backward()
+    assert layer.weight.grad is not None

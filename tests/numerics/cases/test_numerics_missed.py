@@ -219,3 +219,11 @@ library.impl("invert", lambda result, x: result.numpy().fill(float("inf")), "CPU
 
 def test_bug_custom_operator_fills_an_empty_tensor():
     torch.ops.numerics_cases.invert(torch.empty(2), torch.zeros(2))  # expect: overflow
+
+
+def test_bug_optimizer_steps_past_the_grad_scaler():
+    layer, scaler = nn.Linear(4, 2), torch.amp.GradScaler("cpu", init_scale=2.0**15)
+    with torch.autocast("cpu", dtype=torch.float16):
+        output = layer(torch.ones(8, 4))  # expect: overflow
+    scaler.scale(output.float().sum()).backward()
+    torch.optim.SGD(layer.parameters()).step()

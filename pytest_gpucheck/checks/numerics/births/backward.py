@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from pytest_gpucheck.checks.numerics.births import native
-from pytest_gpucheck.checks.numerics.births.calls import Call
+from pytest_gpucheck.checks.numerics.births.calls import Call, Operand
 from pytest_gpucheck.checks.numerics.births.ledger import Birth, Ledger
-from pytest_gpucheck.checks.numerics.births.places import Places
+from pytest_gpucheck.checks.numerics.births.places import Places, is_made_by_grad_scaler
 from pytest_gpucheck.checks.numerics.births.wording import Place
 from pytest_gpucheck.device.dynamo import never_compiled
 
@@ -32,6 +32,10 @@ class Pass:
     is_nested: bool  # Run by a node of another pass, as reentrant checkpointing does.
     leaves: list[torch.Tensor] = field(default_factory=list)
     hooks: list[Any] = field(default_factory=list)
+    is_scaled: bool = False  # By a GradScaler.
+
+    def keep(self, gradient: Operand, what: str) -> None:
+        self.ledger.keep_gradient(gradient, what, self.place, on_trial=self.is_scaled)
 
 
 class Backward:
@@ -75,7 +79,7 @@ class Backward:
         elif isinstance(node, _AccumulateGrad):
             if not current.is_nested:  # An optimizer that steps in a hook leaves no `.grad` for later.
                 for operand in call.read:
-                    ledger.keep_gradient(operand, "a .grad", current.place)
+                    current.keep(operand, "a .grad")
             ledger.forward(call, lambda: self._places.of_running_code(call, current.place))
         elif current.creates_graph or not torch.is_grad_enabled():  # Else a checkpoint repeats its forward.
             self._judge_in_node(call, node, current)
@@ -107,6 +111,8 @@ class Backward:
         may_hook = not getattr(compiler, "compiled_autograd_enabled", False)
         with torch._C.DisableTorchFunction():
             pending = [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
+        outer_is_scaled = current.is_nested and self._passes[-1].is_scaled
+        current.is_scaled = outer_is_scaled or any(node and is_made_by_grad_scaler(node) for node in pending)
         seen = {None, *pending}
         while pending:
             if (node := pending.pop()) is None:
@@ -141,9 +147,9 @@ class Backward:
         # In a nested pass, other leaves are activations, whose gradients go on to the outer pass.
         leaves = [x for x in current.leaves if not current.is_nested or isinstance(x, torch.nn.Parameter)]
         for gradient in native.operands_in([leaf.grad for leaf in leaves]):
-            ledger.keep_gradient(gradient, "a .grad", current.place)
+            current.keep(gradient, "a .grad")
         if not current.is_nested:
             for gradient in native.operands_in(result):
-                ledger.keep_gradient(gradient, "a result of autograd.grad", current.place)
+                current.keep(gradient, "a result of autograd.grad")
             if not self._passes:
                 ledger.end_backward()

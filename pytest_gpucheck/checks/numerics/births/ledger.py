@@ -22,6 +22,7 @@ class Birth:
     backward: bool = False
     counts: bool = True  # False until a gradient is kept, or until a log of zero becomes a loss.
     repaired: bool = False
+    on_trial: bool = False  # From a loss that GradScaler scaled, and not used by anything so far.
     inspected_at: set[Location] = field(default_factory=set)
     causes: frozenset[Birth] = frozenset()  # Of a consequence.
     occurrences: int = 1
@@ -56,6 +57,8 @@ class Ledger:
 
     def forward(self, call: Call, place: Callable[[], Place]) -> None:
         carried = self.carried(call.read)
+        for birth in carried:
+            birth.on_trial = False
         if carried and operators.is_inspection(call):
             self.inspect(carried, place())
         elif call.operation == operators.GRAD_SCALER_CHECK:
@@ -107,9 +110,10 @@ class Ledger:
                 )
         return Birth(None, backward=True, causes=carried)
 
-    def keep_gradient(self, gradient: Operand, what: str, place: Place) -> None:
+    def keep_gradient(self, gradient: Operand, what: str, place: Place, on_trial: bool) -> None:
         for birth in self.carried([gradient]):
             if birth.backward and not birth.counts:
+                birth.on_trial = on_trial
                 _confirm(birth, Evidence(f"It reached {what}, {gradient}, in", place.stack))
 
     def has_open_gradients(self) -> bool:
@@ -192,7 +196,7 @@ def _confirm(birth: Birth, evidence: Evidence) -> None:
 
 
 def _stands(birth: Birth, failure: Failure | None) -> bool:
-    if birth.repaired or not birth.counts:
+    if birth.repaired or birth.on_trial or not birth.counts:
         return False
     if not birth.inspected_at:
         return True

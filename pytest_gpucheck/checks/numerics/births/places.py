@@ -21,6 +21,7 @@ from pytest_gpucheck.findings import Location
 from pytest_gpucheck.sources import Sources, origin_of
 
 MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
+AMP = str(torch_folder() / "amp") + os.sep
 _OPTIMIZERS = str(torch_folder() / "optim") + os.sep
 _SHOWN_FRAMES = 6
 _INSPECTS_NUMBERS = re.compile(
@@ -43,6 +44,11 @@ def caller() -> FrameType | None:
     while frame and origin_of(frame.f_code.co_filename) == "plugin":
         frame = frame.f_back
     return frame
+
+
+def is_made_by_grad_scaler(node: Any) -> bool:
+    frames = native.module().origin(node._sequence_nr())
+    return bool(frames) and frames[0][0].co_filename.startswith(AMP)
 
 
 def will_inspect_numbers(frame: FrameType | None) -> bool:

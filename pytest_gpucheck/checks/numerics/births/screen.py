@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import re
 import threading
 import traceback
@@ -20,15 +19,21 @@ from pytest_gpucheck.checks.numerics.births.backward import Backward
 from pytest_gpucheck.checks.numerics.births.calls import Call, Operand
 from pytest_gpucheck.checks.numerics.births.compiled import CompiledRegions, Region
 from pytest_gpucheck.checks.numerics.births.ledger import Failure, Ledger
-from pytest_gpucheck.checks.numerics.births.places import MODULE_CALL, Places, caller, will_inspect_numbers
+from pytest_gpucheck.checks.numerics.births.places import (
+    AMP,
+    MODULE_CALL,
+    Places,
+    caller,
+    will_inspect_numbers,
+)
 from pytest_gpucheck.device.build import torch_folder
 from pytest_gpucheck.device.dynamo import never_compiled
 from pytest_gpucheck.device.unobserved import unobserved
 from pytest_gpucheck.findings import Location, Result, Unchecked
 from pytest_gpucheck.imports import ImportWatcher
 
-# Printing and the text of a failed comparison do their own arithmetic; GradScaler scales the loss on trial.
-_BYSTANDERS = (str(torch_folder() / "_tensor_str.py"), str(torch_folder() / "amp") + os.sep)
+_PRINTING = str(torch_folder() / "_tensor_str.py")
+_DISTRIBUTIONS = str(torch_folder() / "distributions")
 _COMPARISON = str(torch_folder() / "testing" / "_comparison.py")
 _NON_FINITE_WORD = re.compile(r"\b(nans?|infs?|(non-?|not )finite)\b", re.IGNORECASE)
 
@@ -138,12 +143,7 @@ class Screen:
             name, tuple(map(native.operand, inputs)), tuple(map(native.operand, outputs)), tuple(numbers)
         )
         frame = caller()
-        filename = frame.f_code.co_filename if frame else ""
-        if self._is_dry_run(whole) or (filename == _COMPARISON and not operators.is_inspection(whole)):
-            return
-        if filename.startswith(_BYSTANDERS) and not self.ledger.carried(whole.read):
-            return
-        if filename == _BYSTANDERS[0]:
+        if self._is_dry_run(whole) or (frame and self._is_bystander(whole, frame.f_code)):
             return
         node = torch._C._current_autograd_node()
         for call in whole.parts():
@@ -154,6 +154,16 @@ class Screen:
                     self.ledger.inspect(self.ledger.carried(call.read), self._places.of_running_code())
             else:
                 self.ledger.forward(call, functools.partial(self._places.of_running_code, call))
+
+    def _is_bystander(self, call: Call, code: CodeType) -> bool:
+        """Code of torch's own that makes or reads non-finite values on purpose."""
+        filename = code.co_filename
+        if filename == _COMPARISON:  # The text of a failure divides by the expected value.
+            return not operators.is_inspection(call)
+        is_moment = filename.startswith(_DISTRIBUTIONS) and code.co_name in ("mean", "variance", "mode")
+        if is_moment or filename.startswith(AMP):
+            return not self.ledger.carried(call.read)
+        return filename == _PRINTING
 
     def _on_region(self, region: Region, inputs: list[Operand], outputs: list[Operand]) -> None:
         if torch._C._current_autograd_node() is None and not self._is_dry_run(Call("", (), tuple(outputs))):
