@@ -63,7 +63,7 @@ def _scan(batch: Batch, arguments: argparse.Namespace, problems: list[str]) -> t
 
     results, scans = batch.scan()
     fixable = [(scan, fixes) for scan, findings in scans if (fixes := scan.fixes_for(findings))]
-    count = sum(len(fixes) for _, fixes in fixable)
+    count = sum(bool(finding.details["fixable"]) for finding in results.findings)
     notes = []
     for scan, fixes in fixable if arguments.fix or arguments.diff else ():
         name = batch.engine.run.sources.relative(scan.file.path)
