@@ -12,15 +12,23 @@ from pathlib import Path
 from turns import NULLCUDA, Side
 
 TESTS = f"{Path(__file__).with_name('workloads') / 'training_steps.py'}::test_one_step"
+# Or whether glibc gives large temporaries back to the system differs by process, and costs more than we do.
+STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": 1 << 30, "MALLOC_MMAP_THRESHOLD_": 1 << 25}
+
+
+def both(sides: list[Side], turn: int) -> list[float]:
+    """They take turns at going first."""
+    step = -1 if turn % 2 else 1
+    return [side.run_one_test().seconds for side in sides[::step]][::step]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=40)
+    parser.add_argument("--rounds", type=int, default=100)
     parser.add_argument("--device", choices=("sim", "nullcuda", "cuda"), default="sim")
     options = parser.parse_args()
     launcher = NULLCUDA if options.device == "nullcuda" else ()
-    env = {"ROUNDS": options.rounds, "DEVICE": "cuda"}
+    env = {"ROUNDS": options.rounds, "DEVICE": "cuda", **STEADY_HEAP}
     # Only the plugin can bring the simulator; the launch scan does nothing in a Python test.
     device = ("--gpucheck", f"--gpucheck-device={'sim' if options.device == 'sim' else 'cuda'}")
     checking = (
@@ -37,7 +45,7 @@ def main() -> None:
     print("| --- " * 4 + "|")
     for model in ("MLP", "Transformer"):
         for owner in ("the test", "a function fixture", "a module fixture"):
-            _, *rounds = [[side.run_one_test().seconds for side in sides] for _ in range(options.rounds + 1)]
+            _, *rounds = [both(sides, turn) for turn in range(options.rounds + 1)]
             plain = statistics.median(without for without, _ in rounds)
             added = statistics.median(checked / without - 1 for without, checked in rounds)
             print(f"| {model} | {owner} | {plain * 1000:.1f} | {added:.1%} |", flush=True)

@@ -50,6 +50,13 @@ def _address_of(value: Any) -> int:
         return 0
 
 
+def gradient_blocks(modules: Iterable[torch.nn.Module | None]) -> set[int]:
+    tables = [vars(module).get("_parameters") for module in modules if module is not None]
+    parameters = [x for table in tables if type(table) is dict for x in table.values() if x is not None]
+    with torch._C.DisableTorchFunction():
+        return {_address_of(gradient) for x in parameters if x.is_leaf and (gradient := x.grad) is not None}
+
+
 def _is_node(kind: type) -> bool:
     """Autograd's nodes share no base class."""
     return any("next_functions" in vars(base) for base in kind.__mro__)
@@ -151,6 +158,11 @@ class Walk:
                         found.setdefault(address, value)
                 self._next = self._held_by(groups)
         return found
+
+    def modules(self) -> list[torch.nn.Module]:
+        values = list(chain.from_iterable(self._levels))
+        kinds = {kind for kind in set(map(type, values)) if issubclass(kind, torch.nn.Module)}
+        return list(compress(values, map(kinds.__contains__, map(type, values))))
 
     def held_from_outside(self, references_to_roots: int) -> list[Any]:
         """After a whole walk, as the collector does: what has more references than we have come across."""

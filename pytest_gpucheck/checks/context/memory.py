@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import gc
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from pytest_gpucheck.checks.context.holders import Holders, Walk
+from pytest_gpucheck.checks.context.holders import Holders, Walk, gradient_blocks
 from pytest_gpucheck.device.tap import LiveBlock, Tap
 from pytest_gpucheck.findings import Evidence, Finding, Location
 from pytest_gpucheck.sources import Sources
@@ -56,6 +57,8 @@ class Memory:
         self._tap, self._sources, self._threshold = tap, sources, threshold
         self._since = 0
         self._of_fixtures: list[range] = []
+        # Most tests that share a model leave only its gradients, which these lead to without a walk.
+        self._shared_models: list[weakref.ref[torch.nn.Module]] = []
 
     def begin(self) -> None:
         self._since, self._of_fixtures = self._tap.now(), []
@@ -66,16 +69,21 @@ class Memory:
     def leave_out(self, since: int) -> None:
         """What has been allocated since then belongs to a wider fixture."""
         self._of_fixtures.append(range(since, self._tap.now()))
+        self._shared_models = []
 
     def judge(self, holdings: Callable[[], Holdings], test: Callable[[], Location]) -> list[Finding]:
         """From cheap to costly, so that a test that leaks nothing hardly ever pays for a full collection."""
         blocks = self._new_blocks()
+        if self._shared_models and self._may_be_large(blocks):
+            _discount(blocks, gradient_blocks(model() for model in self._shared_models) & blocks.keys())
         if not self._may_be_large(blocks):
             return []
         requested, owners, held_by_pytest = holdings()
         _discount(blocks, _only_held_by(held_by_pytest, blocks))
         for value in requested:  # One by one, so that a data set in one does not use up the others' share.
-            _discount(blocks, Walk([value]).find(blocks, _QUICK_WALK))
+            if found := set((walk := Walk([value])).find(blocks, _QUICK_WALK)):
+                _discount(blocks, found)
+                self._shared_models = list(map(weakref.ref, walk.modules()))
         owned = Walk(owners)
         _discount(blocks, owned.find(blocks, _QUICK_WALK))
         if blocks and not self._tap.sees_operators:

@@ -77,6 +77,8 @@ class Hooks:
             self._guard(self._listener.on_step)
 
     def _enter(self, module: torch.nn.Module, inputs: object) -> None:
+        if _is_compiled_graph(module):
+            return
         running = vars(self._thread).setdefault("running", [])
         running.append(id(module))
         if torch._C._current_autograd_node() is None:  # Else a checkpoint repeats its forward.
@@ -91,6 +93,11 @@ class Hooks:
                 pass
         if torch._C._current_autograd_node() is None:
             self._listener.on_activation("output", module, output)
+
+
+def _is_compiled_graph(module: torch.nn.Module) -> bool:
+    """Some backends call Dynamo's graph as a module, but it is none of the user's."""
+    return "compile_subgraph_reason" in vars(module)
 
 
 def _has_closure(arguments: tuple[Any, ...], named: Mapping[str, Any]) -> bool:
