@@ -23,13 +23,13 @@ def test_labelled_case(outcome, test):
 
 def test_a_test_that_finds_nan_is_told_where_it_was_born(outcome):
     report = """
-        nan: failing/test_fails_by_itself.py:14 makes NaN in float32 (aten::div in Norm '1.0')
+        nan: failing/test_fails_by_itself.py:17 makes NaN in float32 (aten::div in Norm '1.0')
 
           Made by aten::div in Norm '1.0' at
-            failing/test_fails_by_itself.py:14 in forward
-              14 | return x / x.sum(-1, keepdim=True)
-            failing/test_fails_by_itself.py:24 in test_looks_for_nan_and_finds_it
-              24 | output = model(torch.tensor([[1.0, 3.0], [-1.0, -2.0]]))
+            failing/test_fails_by_itself.py:17 in forward
+              17 | return x / x.sum(-1, keepdim=True)
+            failing/test_fails_by_itself.py:27 in test_looks_for_nan_and_finds_it
+              27 | output = model(torch.tensor([[1.0, 3.0], [-1.0, -2.0]]))
 
           The result: float32[2, 2] on cpu, with NaN in 2 of 4 elements, the first at [1, 0]
             input: float32[2, 2] on cpu; 0 there; min 0, max 3, mean 1; 2 zero
@@ -83,6 +83,11 @@ def test_likely_cause(outcome, test, cause):
 )
 def test_program_is_undisturbed(outcome, test):
     assert outcome.outcomes[f"test_fails_by_itself.py::test_{test}"] == "passed"
+
+
+def test_native_scan(outcome):
+    results = [result for name, result in outcome.outcomes.items() if "test_scan_agrees" in name]
+    assert results == ["passed"] * 7
 
 
 def test_compiled_regions(tmp_path):

@@ -9,15 +9,16 @@ import gc
 import operator
 import sys
 import threading
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import chain, compress, filterfalse, repeat
-from types import CellType, CodeType, FrameType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import torch
 from torch.jit._script import RecursiveScriptModule
 
+from pytest_gpucheck.checks.context.paths import spell
 from pytest_gpucheck.sources import origin_of
 
 _C: Any = torch._C
@@ -33,7 +34,6 @@ _COMPILER = (
     "triton",
 )
 _COMPILER_GLOBALS = ("__compiled_fn", "__resume_at", "___", "__import_", "__builtins")
-_LONGEST_PATH = 6
 
 
 def _is_under(module: object, packages: Iterable[str]) -> bool:
@@ -176,7 +176,7 @@ class Walk:
             return [
                 value
                 for value in compress(values, map((3).__lt__, outside))
-                if _role_of(type(value)) is not _Role.TENSOR or value._use_count() == 1
+                if not issubclass(type(value), torch.Tensor) or value._use_count() == 1
             ]
 
     def path_to(self, value: Any) -> tuple[Any, str]:
@@ -188,10 +188,7 @@ class Walk:
                 if not (holders := self._holders_among(level, path[0])):
                     break
                 path.insert(0, holders[0])
-        steps = [step for step in map(_step, path, path[1:], [None, *path]) if step]
-        return path[0], "".join(
-            steps if len(steps) <= _LONGEST_PATH else [*steps[: _LONGEST_PATH - 1], " ..."]
-        )
+            return path[0], spell(path)
 
     def _holders_among(self, values: list[Any], held: Any) -> list[Any]:
         """At most one, found by halving."""
@@ -234,39 +231,6 @@ def _by_role(values: list[Any]) -> dict[_Role, list[Any]]:
     for kind in dict.fromkeys(kinds):
         kinds_of[_role_of(kind)].add(kind)
     return {role: list(compress(values, map(own.__contains__, kinds))) for role, own in kinds_of.items()}
-
-
-def _step(holder: Any, value: Any, outer: Any) -> str:
-    kind = type(holder)
-    if issubclass(kind, dict):
-        key = next((key for key, item in dict.items(holder) if item is value), None)
-        if key is None:
-            return " (a key)"
-        is_namespace = isinstance(key, str) and not issubclass(type(outer), dict | list | tuple | type(None))
-        if is_namespace and key.isidentifier() and not isinstance(outer, CellType):
-            return "" if key in ("_modules", "_parameters", "_buffers") else f".{key}"
-        if isinstance(key, str) and issubclass(type(outer), dict) and _is_module_table(holder, outer):
-            return f".{key}"
-        return f"[{key!r:.30}]" if type(key) in (str, int) else "[...]"
-    if kind in (list, deque):
-        return f"[{next(index for index, item in enumerate(holder) if item is value)}]"
-    if kind is FunctionType and type(value) is tuple:
-        return " (its closure)" if value is holder.__closure__ else " (a default argument)"
-    if kind.__name__ == "_lru_cache_wrapper":
-        return " (its cache)"
-    if issubclass(kind, torch.Tensor):
-        return (
-            ".grad_fn" if _is_node(type(value)) else ".grad" if issubclass(type(value), torch.Tensor) else ""
-        )
-    try:
-        attributes = object.__getattribute__(holder, "__dict__")
-    except AttributeError:
-        return ""
-    return next((f".{name}" for name, item in attributes.items() if item is value), "")
-
-
-def _is_module_table(table: dict[Any, Any], attributes: dict[Any, Any]) -> bool:
-    return any(attributes.get(name) is table for name in ("_modules", "_parameters", "_buffers"))
 
 
 def _global_roots() -> Iterator[list[tuple[str, Any]]]:

@@ -36,7 +36,7 @@ def from_marker(marker: pytest.Mark) -> tuple[Watchpoint, dict[str, Any]]:
 
 def _watch_lines(lines: Iterable[str]) -> list[str]:
     """In a normal form, one watchpoint each: people also separate them, and their parts, with commas."""
-    kept = []
+    kept: list[str] = []
     for line in lines:
         text = re.sub(r"\s*=\s*", "=", re.split(r"(?:^|\s)#", line)[0])
         kept += map(str.strip, _ONE_WATCHPOINT.findall(re.sub(r"\s*,\s*", ",", text)))

@@ -1,5 +1,6 @@
 """Who holds device memory after a test: globals of many kinds, fixtures, pytest itself. Model-labelled."""
 
+import gc
 import logging
 import threading
 from unittest import mock
@@ -70,10 +71,26 @@ def model_and_optimizer():
     return model, torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
 
 
-def test_ok_function_fixture_is_held_by_pytest_alone(model_and_optimizer):
+@pytest.fixture(scope="module")
+def shared_model():
+    return nn.Linear(1024, 512, device="cuda")
+
+
+@pytest.fixture(scope="module")
+def collections():
+    return []
+
+
+@pytest.mark.parametrize("turn", range(4))
+def test_ok_fixtures_are_discounted_with_no_collection(model_and_optimizer, shared_model, collections, turn):
+    """One model is held by pytest alone, and the other gets new gradients in each test."""
     model, optimizer = model_and_optimizer
-    model(torch.ones(2, 1024, device="cuda")).sum().backward()
+    shared_model.zero_grad()
+    batch = torch.ones(2, 1024, device="cuda")
+    (model(batch) + shared_model(batch)).sum().backward()
     optimizer.step()
+    collections.append(gc.get_stats()[-1]["collections"])
+    assert turn < 2 or collections[-1] == collections[1]  # The first may have set up a workspace.
 
 
 @pytest.fixture(scope="module")

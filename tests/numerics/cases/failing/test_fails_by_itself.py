@@ -1,9 +1,12 @@
-"""Tests that fail without the plugin too, and others whose reports are compared whole."""
+"""Tests that fail by themselves, and others that look at the check from inside a run."""
 
+import math
 import os
+import random
 import signal
 import threading
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -67,3 +70,28 @@ def test_no_tensor_is_kept():
     result.isnan()
     del result
     assert storage.expired()
+
+
+@pytest.mark.parametrize(
+    "dtype", ["float64", "float32", "float16", "bfloat16", "float8_e5m2", "float8_e4m3fn", "complex64"]
+)
+def test_scan_agrees_with_torch_on_random_views(dtype):
+    from pytest_gpucheck.checks.numerics.births.native import operands_in
+
+    choose = random.Random(0)
+    for _ in range(100):
+        numbers = [
+            choose.choice([math.nan, math.inf, -math.inf])
+            if choose.random() < 0.02
+            else choose.uniform(-9, 9)
+            for _ in range(240)
+        ]
+        view = (
+            torch.tensor(numbers).to(getattr(torch, dtype)).view(4, 6, 10).permute(choose.sample(range(3), 3))
+        )
+        view = view[tuple(slice(choose.randrange(3), None, choose.randint(1, 2)) for _ in range(3))]
+        view = view[:1].expand(3, -1, -1) if choose.random() < 0.3 else view
+        wide = view.real.double() if view.is_complex() else view.double()
+        [operand] = operands_in(view)
+        assert operand.kinds == wide.isnan().any() + 2 * wide.isposinf().any() + 4 * wide.isneginf().any()
+        np.testing.assert_array_equal(operand.values().real, wide.numpy())
