@@ -40,6 +40,7 @@ Work = Callable[[], None]
 
 
 class Row(NamedTuple):
+    how: str
     verdict: str
     plain: float  # CPU seconds.
     recorded: float
@@ -134,13 +135,13 @@ def in_forks(*jobs: Callable[[], Any]) -> list[Any]:
     return results
 
 
-def measure(work: Work, with_validator: bool) -> Row:
+def measure(how: str, work: Work, with_validator: bool) -> Row:
     seconds, (verdict, recorded, proved) = in_forks(lambda: plain(work), lambda: checked(work))
     peer = "not run", 0.0
     if with_validator:
         patience = max(LEAST_PATIENCE, VALIDATOR_PATIENCE * seconds)
         peer = in_forks(lambda: validated(work, patience))[0] or ("stopped", patience)
-    return Row(verdict, seconds, recorded, proved, *peer)
+    return Row(how, verdict, seconds, recorded, proved, *peer)
 
 
 def warm_up(backend: str) -> None:
@@ -162,6 +163,9 @@ def summarize(rows: list[Row]) -> bool:
     print(
         f"recording: {recording:.3f} times the plain time at the median, {in_all:.3f} in all (target: 1.05)"
     )
+    for how in ("compile", "export"):
+        alone = statistics.median(row.recorded / row.plain for row in rows if row.how == how)
+        print(f"  {how}: {alone:.3f}")
     print(f"recording and proving: {both:.3f} at the median (target: 1.25)")
     print(f"starting Z3, once in a run: {start_up_seconds():.2f} s")
     if finished := [row for row in rows if row.validator_verdict in ("passed", "unknown", "stopped")]:
@@ -192,7 +196,7 @@ def main() -> int:
             "export": lambda case=case: export_case(case),
         }
         for how, work in works.items():
-            rows.append(row := measure(work, not options.no_validator))
+            rows.append(row := measure(how, work, not options.no_validator))
             peer = {"stopped": f"over {row.validated / row.plain:.1f}", "crashed": "", "not run": ""}
             print(
                 f"| {name} | {how} | {row.plain:.1f} | {row.verdict} | {row.recorded / row.plain:.2f} | "

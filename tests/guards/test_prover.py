@@ -159,5 +159,5 @@ def test_run_has_a_budget():
 
 
 def test_prover_imports_neither_torch_nor_pytest():
-    program = "import sys, pytest_gpucheck.checks.guards.proving.prover; print({'torch', 'pytest'} & {*sys.modules})"
+    program = f"import sys, {prover.__name__}; print({{'torch', 'pytest'}} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"

@@ -114,7 +114,8 @@ def test_marker_works_without_the_flag(tmp_path):
         "test_a.py::test_unknown_argument": "failed",
     }
     assert [finding["message"] for finding in outcome.findings()] == [
-        "test_a.py:8 makes x.size(0) = 101 compile again; expected one graph for every x.size(0) from 2 to 200"
+        "test_a.py:8 makes x.size(0) = 101 compile again; "
+        "expected one graph for every x.size(0) from 2 to 200"
     ]
     assert "expected 0 <= min < max" in outcome.output
     assert "unknown argument 'maximum'" in outcome.output

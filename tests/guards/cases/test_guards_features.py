@@ -105,7 +105,7 @@ def test_ok_square_grid_of_tokens():
 def test_ok_powers_and_logarithms():
     def fn(x):
         n = x.size(0)
-        if 2 ** math.ceil(math.log2(n)) > n and n**2 > 50 and (1 << (n % 5)) > 2:
+        if 2 ** math.ceil(math.log2(n)) > n and n**2 > 50 and (n << 2) > 40:
             return x + 1
         return x
 

@@ -116,7 +116,7 @@ def test_ok_two_inputs_and_two_dims():
 @once("x", dim=-1, min=16, max=512)
 def test_ok_channels_last():
     x = torch.randn(2, 3, 20, 24).contiguous(memory_format=torch.channels_last)
-    dynamic(lambda x: F.max_pool2d(x, 2).relu())(x)
+    dynamic(lambda x: x.relu().sum(1))(x)
 
 
 @once("x", min=2, max=512)

@@ -125,13 +125,13 @@ class Builder:
             self._add_goal(Goal("decision", condition, subject, simplified, stack, decision.guarded))
 
     def _add_computed(self) -> None:
-        for shadow, (expression, is_size) in self._trace.computed.items():
+        for shadow, (expression, is_size, place) in self._trace.computed.items():
             final = expression.xreplace(self.env.replacements)
             subject, simplified = self._shadow_term(shadow), self.forms.term(final)
             if subject != simplified:
                 exact = is_size or final.is_integer or final.is_Boolean or final.is_Relational
                 condition = self.table.add("eq" if exact else "close", subject, simplified)
-                stack = self._stack(shadow.place or shadow.operands[0].place)
+                stack = self._stack(place)
                 self._add_goal(Goal("size" if is_size else "value", condition, subject, simplified, stack))
 
     def _add_goal(self, goal: Goal) -> None:

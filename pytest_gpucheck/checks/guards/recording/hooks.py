@@ -66,6 +66,7 @@ class Hooks:
         self._traces: weakref.WeakKeyDictionary[Any, Trace] = weakref.WeakKeyDictionary()
         self._undo = contextlib.ExitStack()
         self._shapes: Any = None
+        self._latest: tuple[Any, Trace | None] = None, None
 
     def close(self) -> None:
         self._undo.close()
@@ -87,8 +88,8 @@ class Hooks:
 
         for kind in ("int", "float", "bool"):
             self._after(shapes.ShapeEnv, f"create_unbacked_sym{kind}", self._read_from_data)
-        self._after(shapes.ShapeEnv, "evaluate_sym_node", self._evaluated)
-        self._after(SymNode, "expect_true", lambda result, node, *_: self._decided(result, node))
+        self._after_decision(shapes.ShapeEnv, "evaluate_sym_node", 1, self._evaluated)
+        self._after_decision(SymNode, "expect_true", 0, self._decided)
         self._after(shapes, "_static_eval_sym_bool", self._known_statically)
         for method in ("maybe_as_int", "maybe_as_float", "maybe_as_bool"):
             self._after_if_known(method)
@@ -141,24 +142,56 @@ class Hooks:
 
         self._replace(owner, name, wrapper)
 
+    # The next three run tens of thousands of times in a compile, mostly for what they have seen before.
+    # They then make no call of their own.
+
     def _after_operation(self, name: str, operation: str) -> None:
         original = getattr(SymNode, name)
         _hide_from_dynamo(self._computed)
 
         def wrapper(*operands: Any, **options: Any) -> Any:
-            result = original(*operands, **options)
+            result = original(*operands, **options) if options else original(*operands)
             # Under proxy tracing an operation runs twice, nested, and may return one of its operands.
-            if getattr(result, SHADOW, True) is None:
-                try:
-                    self._computed(operation, result, (*operands, *options.values()) if options else operands)
-                except Exception as error:
-                    self._complain(_describe(error))
+            if getattr(result, SHADOW, True) is not None:
+                return result
+            try:
+                known = key = None
+                if len(operands) == 2 and type(operands[1]) is SymNode:
+                    a, b = operands
+                    if is_reflected := a.constant is not None:
+                        a, b = b, a
+                    other = b._gpucheck_shadow if b.constant is None else b.constant
+                    if (known := a._gpucheck_shadow) is not None and other is not None:
+                        key = name, is_reflected, b.pytype, other
+                        if key in known.results:
+                            result._gpucheck_shadow = known.results[key]
+                            return result
+                self._computed(operation, result, (*operands, *options.values()))
+                if known is not None and key and result._gpucheck_shadow:
+                    known.results[key] = result._gpucheck_shadow
+            except Exception as error:
+                self._complain(_describe(error))
             return result
 
         self._replace(SymNode, name, wrapper)
 
+    def _after_decision(self, owner: Any, name: str, node_at: int, observe: Callable[..., None]) -> None:
+        original = getattr(owner, name)
+        _hide_from_dynamo(observe)
+
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            outcome = original(*args, **kwargs)
+            try:
+                shadow = args[node_at]._gpucheck_shadow
+                if shadow is None or (shadow.outcome is not outcome and shadow.truth is not outcome):
+                    observe(outcome, *args, **kwargs)
+            except Exception as error:
+                self._complain(_describe(error))
+            return outcome
+
+        self._replace(owner, name, wrapper)
+
     def _after_if_known(self, name: str) -> None:
-        """Torch's C++ asks these of every size that it touches, so the usual answer takes a short path."""
         original = getattr(SymNode, name)
         _hide_from_dynamo(self._decided)
 
@@ -166,7 +199,8 @@ class Hooks:
             result = original(node)
             if result is not None and node.constant is None:
                 try:
-                    self._decided(result, node)
+                    if node._gpucheck_shadow is None or node._gpucheck_shadow.truth is not result:
+                        self._decided(result, node)
                 except Exception as error:
                     self._complain(_describe(error))
             return result
@@ -174,11 +208,19 @@ class Hooks:
         self._replace(SymNode, name, wrapper)
 
     def _trace(self, env: Any) -> Trace:
+        latest_env, trace = self._latest
+        if trace is not None and latest_env() is env:
+            return trace
         if (trace := self._traces.get(env)) is None:
             trace = self._traces[env] = Trace()
             # Torch takes the first frame outside these files for the user's, in messages and for asserts.
             self._shapes.uninteresting_files().add(__file__)
+        self._latest = weakref.ref(env), trace
         return trace
+
+    def _finished_trace(self, env: Any) -> Trace:
+        self._latest = None, None
+        return self._traces.pop(env, None) or Trace()
 
     def _computed(self, operation: str, node: Any, operands: Sequence[Any]) -> None:
         if node.shape_env is not None and node.constant is None and node not in operands:
@@ -213,11 +255,15 @@ class Hooks:
     def _read_from_data(self, value: Any, env: Any, *args: Any, **kwargs: Any) -> None:
         self._trace(env).from_data.update(dict.fromkeys(value.node._expr.free_symbols, current_place()))
 
-    def _decided(self, outcome: Any, node: Any) -> None:
+    def _decided(self, outcome: Any, node: Any, *location: Any, **named: Any) -> None:
         env = node.shape_env
         if node.constant is None and env is not None:
             trace = self._trace(env)
-            trace.decide(trace.shadow_of(node), node.pytype(outcome), node._expr, env)
+            shadow, truth = trace.shadow_of(node), node.pytype(outcome)
+            if trace.decide(shadow, truth, node._expr, env):
+                shadow.truth = truth
+                if outcome is not truth:
+                    shadow.outcome = outcome
 
     def _evaluated(self, outcome: Any, env: Any, node: Any, *args: Any, **kwargs: Any) -> None:
         # With no hint, `guard_or_false` and its kin may answer by default, which promises nothing.
@@ -264,8 +310,10 @@ class Hooks:
             return
         code = builder.f_code
         home = user_frames(((code.co_filename, code.co_firstlineno, code.co_name),))
-        graph = Graph("compile", code, [*home, *user_frames(current_place())], importer=outermost_file())
-        trace = self._traces.pop(env, None) or Trace()
+        graph = Graph(
+            "compile", code, [*home, *user_frames(current_place(near=sys.maxsize))], importer=outermost_file()
+        )
+        trace = self._finished_trace(env)
         shape_guards = [guard for guard in guards if guard.create_fn_name() == "SHAPE_ENV"]
         graph.inputs = functools.partial(compiled.inputs_of, env)
         if env.var_to_range and not shape_guards:
@@ -279,10 +327,10 @@ class Hooks:
         self._deliver(graph)
 
     def _exported(self, program: Any, *args: Any, **kwargs: Any) -> None:
-        graph = Graph("export", None, user_frames(current_place()), importer=outermost_file())
+        graph = Graph("export", None, user_frames(current_place(near=sys.maxsize)), importer=outermost_file())
         env = exported.shape_env_of(program)
         if env is not None and env.var_to_range:
-            trace = self._traces.pop(env, None) or Trace()
+            trace = self._finished_trace(env)
             graph.obligation = self._built(graph, exported.obligation_of, program, env, trace, graph.stack)
         self._deliver(graph)
 

@@ -22,6 +22,7 @@ SHADOW = "_gpucheck_shadow"  # The attribute of a SymNode; None on the class.
 # Frames, innermost first, or the text that an FX node keeps of them.
 Place = tuple[tuple[str, int, str], ...] | str
 _DEEPEST_STACK = 6
+_NEAR = 20  # The user's own arithmetic and branches are within this many frames of a hook.
 # The line of a condition is that of the decision on it.
 _CONDITIONS = frozenset(("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "not"))
 _PASSED_OVER: set[str] = set()  # Files of libraries.
@@ -30,13 +31,17 @@ _PASSED_OVER: set[str] = set()  # Files of libraries.
 class Shadow:
     """The meaning of a symbolic value. With no operation, `simplified` is all that is known of it."""
 
-    __slots__ = ("operands", "operation", "place", "simplified")
+    __slots__ = ("operands", "operation", "outcome", "place", "results", "simplified", "truth")
 
     def __init__(self, operation: str, operands: tuple[Shadow, ...], simplified: Any, place: Place) -> None:
         self.operation = operation
         self.operands = operands
         self.simplified = simplified  # A SymPy expression or a Python number.
         self.place = place
+        # What has been recorded of it, for the hooks' short paths.
+        self.results: dict[tuple[Any, ...], Shadow] = {}
+        self.outcome: Any = None  # A decision on it, as SymPy's value,
+        self.truth: Any = None  # and as Python's.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # Nothing of ours gets into a pickle or a deep copy.
@@ -50,10 +55,16 @@ class Decision(NamedTuple):
     guarded: bool
 
 
+class Computed(NamedTuple):
+    simplified: Any
+    is_size: bool
+    place: Place
+
+
 class Trace:
     def __init__(self) -> None:
         self.decisions: dict[tuple[Shadow, Any], Decision] = {}
-        self.computed: dict[Shadow, tuple[Any, bool]] = {}  # Its expression, and whether it is a size.
+        self.computed: dict[Shadow, Computed] = {}
         self.from_data: dict[Any, Place] = {}  # Where each data-dependent symbol was made.
         self.cache_hits = 0  # Torch's count of them when the backend was called.
         self._shadows: dict[tuple[Any, ...], Shadow] = {}
@@ -79,49 +90,61 @@ class Trace:
 
     def operation(self, name: str, operands: tuple[Shadow, ...], simplified: Any) -> Shadow:
         if (shadow := self._shadows.get((name, operands))) is None:
-            place = () if name in _CONDITIONS else current_place(1)
+            place = () if name in _CONDITIONS else current_place(far=_NEAR, depth=1)
             shadow = self._shadows[name, operands] = Shadow(name, operands, simplified, place)
         return shadow
 
-    def decide(self, subject: Shadow, outcome: bool | int | float, simplified: Any, env: Any) -> None:
-        if (subject, outcome) not in self.decisions and not env._suppress_guards_tls():
+    def decide(self, subject: Shadow, outcome: bool | int | float, simplified: Any, env: Any) -> bool:
+        """Returns whether the decision is on record."""
+        if (subject, outcome) not in self.decisions:
+            if env._suppress_guards_tls():
+                return False
             guarded, self._guards_seen = len(env.guards) > self._guards_seen, len(env.guards)
             decision = Decision(subject, outcome, simplified, current_place(), guarded)
             self.decisions[subject, outcome] = decision
+        return True
 
     def note_results(self, module: Any, key: str) -> None:
         """Notes the sizes of a graph's tensors, and the numbers that its tensor operations are given."""
-        for value, is_size in _results(module, key):
+        for node, value, is_size in _results(module, key):
             shadow = getattr(value.node, SHADOW, None)
-            if shadow and shadow.operation and (is_size or shadow not in self.computed):
-                self.computed[shadow] = value.node._expr, is_size
+            known = self.computed.get(shadow) if shadow else None
+            if shadow and shadow.operation and (not known or is_size > known.is_size):
+                place = shadow.place or node.meta.get("stack_trace") or ()
+                self.computed[shadow] = Computed(value.node._expr, is_size, place)
 
 
-def _results(module: Any, key: str) -> Iterator[tuple[Any, bool]]:
+def _results(module: Any, key: str) -> Iterator[tuple[Any, Any, bool]]:
     for graph in (part.graph for part in module.modules() if isinstance(part, torch.fx.GraphModule)):
         for node in graph.nodes:
             value = node.meta.get(key)
             if isinstance(value, SYMBOLIC):
                 if any(_uses_as_data(user, key) for user in node.users):
-                    yield value, False
+                    yield node, value, False
                 continue
             for tensor in value if isinstance(value, (tuple, list)) else (value,):
                 if isinstance(tensor, torch.Tensor) and not tensor.is_nested:
-                    yield from ((size, True) for size in tensor.shape if isinstance(size, torch.SymInt))
+                    yield from ((node, n, True) for n in tensor.shape if isinstance(n, torch.SymInt))
 
 
 def _uses_as_data(node: Any, key: str) -> bool:
     return node.op == "output" or isinstance(node.meta.get(key), (torch.Tensor, tuple, list))
 
 
-def current_place(depth: int = _DEEPEST_STACK) -> Place:
+def current_place(near: int = _NEAR, far: int = sys.maxsize, depth: int = _DEEPEST_STACK) -> Place:
+    """Up to `depth` of the user's frames if the first is `near`, only that one up to `far`, and then none.
+
+    Walking the stack is most of what recording costs, and most walks start deep inside torch.
+    """
     context = TracingContext.try_get()
     if context and context.loc_in_frame:  # Dynamo reads the user's code, which is not on the real stack.
         callers = context.frame_summary_stack
         return (context.loc_in_frame, *[(f.filename, f.lineno or 0, f.name) for f in reversed(callers)])
-    frames = []
+    frames: list[tuple[str, int, str]] = []
     frame: FrameType | None = sys._getframe(2)
-    while frame:  # This loop is most of what recording costs.
+    for distance in range(far):
+        if frame is None:
+            break
         filename = frame.f_code.co_filename
         if filename not in _PASSED_OVER:
             origin = origin_of(filename)
@@ -129,7 +152,7 @@ def current_place(depth: int = _DEEPEST_STACK) -> Place:
                 break
             if origin == "user":
                 frames.append((filename, frame.f_lineno, frame.f_code.co_name))
-                if len(frames) == depth:
+                if len(frames) == depth or (len(frames) == 1 and distance > near):
                     break
             elif filename != torch.fx.interpreter.__file__:
                 _PASSED_OVER.add(filename)
