@@ -208,3 +208,9 @@ def test_ok_size_oblivious_tracing():
         run(fn, torch.randn(4, 3), torch.randn(1))
         shapes = ({0: Dim.DYNAMIC}, None)
         export(module_of(fn), (torch.randn(1, 3), torch.randn(2)), dynamic_shapes=shapes)
+
+
+def test_ok_nested_tensor():
+    """Only its inner tensors have guards."""
+    x = torch.nested.nested_tensor([torch.randn(3, 4), torch.randn(5, 4)], layout=torch.jagged)
+    torch.compile(lambda x: (x * 2).sin(), backend="eager", dynamic=True)(x)

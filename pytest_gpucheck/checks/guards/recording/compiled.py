@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ class _Number:
     name: str
     role: Role
     value: Any  # Symbolic or plain.
+    implied: bool = False  # A nested tensor's shape follows from its inner tensors, and has no guards.
 
     @property
     def traced(self) -> int | float | None:
@@ -26,11 +27,11 @@ class _Number:
 
 
 def _tensors(name: str, tensor: Any) -> Iterator[tuple[str, Any]]:
-    yield name, tensor
     if hasattr(tensor, "__tensor_flatten__"):
         for attribute in tensor.__tensor_flatten__()[0]:
             if isinstance(inner := getattr(tensor, attribute), torch.Tensor):
                 yield from _tensors(f"{name}.{attribute}", inner)
+    yield name, tensor
 
 
 def _numbers(name: str, tensor: Any) -> list[_Number]:
@@ -38,7 +39,7 @@ def _numbers(name: str, tensor: Any) -> list[_Number]:
     if tensor.layout in (torch.strided, torch.jagged):
         numbers += [_Number(f"{name}.stride()[{i}]", "stride", n) for i, n in enumerate(tensor.stride())]
         numbers.append(_Number(f"{name}.storage_offset()", "stride", tensor.storage_offset()))
-    return numbers
+    return [replace(number, implied=True) for number in numbers] if tensor.is_nested else numbers
 
 
 def _tracked(env: Any) -> Iterator[tuple[str, list[_Number]]]:
@@ -71,7 +72,7 @@ def obligation_of(env: Any, trace: Trace, guards: Sequence[str], home: Stack) ->
             related.append(number)
     for number in related:
         position, expression = builder.inputs[number.name], number.value.node._expr
-        if number.traced is None:  # No guard can be made for it; runtime assertions stand in.
+        if number.implied or number.traced is None:  # For the latter, runtime assertions stand in for guards.
             builder.assumptions.append(builder.table.add("eq", position, builder.forms.term(expression)))
         else:
             builder.add_relation(position, expression)
@@ -95,6 +96,6 @@ def _bind(builder: Builder, number: _Number) -> bool:
     if not node._expr.is_Symbol or node._expr in builder.symbols:
         return False
     builder.symbols[node._expr] = position
-    if number.traced is None:
+    if number.implied or number.traced is None:
         builder.assume_range(node._expr, position)
     return True
