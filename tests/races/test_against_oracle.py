@@ -142,6 +142,8 @@ def test_detector_agrees_with_the_oracle(seed):
             assert {(rule, site) for rule, _, site in found} == {(rule, site) for rule, _, site in expected}
         first = min((site for _, _, site in expected), default=None)
         assert first == min((site for _, _, site in found), default=None)
+        program.rows = [row._replace(site=0) for row in program.rows]  # As if all were one line in a loop.
+        assert {race.rule for race in program.detect().races.values()} == {rule for rule, _, _ in found}
         rules |= {rule for rule, _, _ in found}
         clean += not found
     assert rules == {"stream-race", "reuse-race", "host-race"}

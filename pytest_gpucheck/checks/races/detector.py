@@ -45,7 +45,7 @@ class Detector:
         self._blocks: dict[int, Block] = {}
         self._last_freed: dict[int, tuple[Row, Row]] = {}
         self._kept_for: tuple[int, ...] = ()
-        # By owner: the blocks freed while another stream may use them, one per pair of lines.
+        # By owner: the blocks freed while another stream may use them, the latest use per pair of lines.
         self._endangered: dict[int, dict[Row, tuple[Row, Row, tuple[int, ...]]]] = {}
         self._waits: dict[tuple[int, int | None], tuple[Row, Row | None]] = {}  # By waiter and source.
         self._recent: list[Row] = []
@@ -199,7 +199,9 @@ class Detector:
                     self._last_freed[owner] = use, row
             # The allocator waits for all that a recorded stream has queued by now, its waits included.
             elif not any(self._is_ordered(use, waiter) for waiter in (owner, *kept_for)):
-                self._endangered.setdefault(owner, {})[stream, row[SITE], use[SITE]] = use, row, kept_for
+                endangered, lines = self._endangered.setdefault(owner, {}), (stream, row[SITE], use[SITE])
+                if lines not in endangered or endangered[lines][0][TICK] < use[TICK]:
+                    endangered[lines] = use, row, kept_for
 
     def _check_reuse(self, allocation: Row) -> None:
         for use, free, kept_for in self._endangered.pop(allocation[STREAM]).values():

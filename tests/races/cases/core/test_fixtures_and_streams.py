@@ -139,3 +139,15 @@ def test_ok_training_on_a_side_stream():
         main.wait_stream(side)
         optimizer.step()
         optimizer.zero_grad()
+
+
+def test_bug_newer_use_is_freed_first():
+    tensors, events = [torch.ones(8, device="cuda") for _ in range(2)], []
+    with torch.cuda.stream(side := forked()):
+        for index in range(2):
+            tensors[index].add_(1)
+            events.append(side.record_event())
+    while tensors:
+        tensors.pop()  # expect: reuse-race
+    events[0].wait()
+    torch.ones(8, device="cuda")
