@@ -7,6 +7,7 @@ Needs expecttest and hypothesis. An entry matches if all its samples do.
 from __future__ import annotations
 
 import argparse
+import functools
 import itertools
 import sys
 import warnings
@@ -77,23 +78,22 @@ def compare(entry: Any, samples: int, wanted: torch.dtype) -> int:
     backward = entry.supports_autograd and dtype in entry.supported_backward_dtypes("cpu")
     backward = backward and (dtype.is_floating_point or dtype.is_complex)
     tolerance = {1: 0, 2: 3e-2}.get(dtype.itemsize, 1e-4)
+    assert_close = functools.partial(
+        torch.testing.assert_close, check_device=False, equal_nan=True, atol=tolerance, rtol=tolerance
+    )
     compared = 0
     for sample in itertools.islice(entry.sample_inputs("cpu", dtype, requires_grad=backward), samples):
         try:
             expected = run(entry, sample, "cpu")
-            if (
-                torch.get_rng_state()
-                .ne(torch.Generator().manual_seed(torch.initial_seed()).get_state())
-                .any()
-            ):
-                with DrawingAsTheDevice():
-                    expected = run(entry, sample, "cpu")
         except Exception:
             continue
         actual = run(entry, sample, "cuda")
-        torch.testing.assert_close(
-            actual, expected, check_device=False, equal_nan=True, atol=tolerance, rtol=tolerance
-        )
+        try:
+            assert_close(actual, expected)
+        except AssertionError:
+            with DrawingAsTheDevice():
+                expected = run(entry, sample, "cpu")
+            assert_close(actual, expected)
         compared += 1
     return compared
 

@@ -49,7 +49,7 @@ def test_step(step, round):
 CONFTEST = """
 import os, time, pytest
 
-turn, times = (open(int(os.environ[name]), mode, buffering=1) for name, mode in (("TURN", "r"), ("TIMES", "w")))
+turn, times = open(int(os.environ["TURN"])), open(int(os.environ["TIMES"]), "w", buffering=1)
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_protocol(item):

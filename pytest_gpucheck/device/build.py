@@ -92,8 +92,9 @@ def _compile(name: str, files: list[Path], generated: Mapping[str, str], library
             log.write_text(done.stdout + done.stderr, encoding="utf-8")
             first = next((line for line in done.stderr.splitlines() if "error" in line), "no message")
             raise CannotStart(
-                f"{compiler[0]} cannot build its native part for torch {torch.__version__} ({first.strip()}). "
-                f"It needs a C++20 compiler and a torch that this release knows. The full output is in {log}"
+                f"{compiler[0]} cannot build its native part for torch {torch.__version__} "
+                f"({first.strip()}). It needs a C++20 compiler and a torch that this release knows. "
+                f"The full output is in {log}"
             )
 
     with tempfile.TemporaryDirectory(dir=library.parent) as scratch:

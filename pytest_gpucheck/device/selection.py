@@ -63,8 +63,8 @@ def open_device(run: Run, needed: bool) -> DeviceKind:
         ) from None
     if not import_torch().cuda.is_available():
         raise CannotStart(
-            f"CUDA_VISIBLE_DEVICES hides every GPU, the simulated ones too. Unset it and pass {DEVICE.option}=sim, "
-            f"or pass {DEVICE.option}=none to check without a device."
+            "CUDA_VISIBLE_DEVICES hides every GPU, the simulated ones too. Unset it and pass "
+            f"{DEVICE.option}=sim, or pass --gpucheck-checks=-races,-context to run the other checks."
         )
     return "sim"
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Callable
 from typing import Any
@@ -69,3 +70,5 @@ def install() -> None:
     replace(cuda, "_compile_kernel", refusal("kernels compiled with NVRTC"))
     cuda.green_contexts.GreenContext.create = staticmethod(refusal("green contexts"))
     _limit_profiler()
+    # Or Hugging Face's libraries download compiled CUDA kernels once they see a GPU.
+    os.environ.setdefault("USE_HUB_KERNELS", "0")

@@ -12,8 +12,8 @@ from pytest_gpucheck.device import gaps
 from pytest_gpucheck.device.simulator import (
     attention,
     comm,
-    distributed,
     compiler,
+    distributed,
     graphs,
     history,
     limits,

@@ -72,7 +72,7 @@ def test_copies_and_files_keep_the_device():
 def test_files_in_the_legacy_format(tmp_path):
     x = torch.arange(4.0, device="cuda")
     torch.save(x, tmp_path / "x.pt", _use_new_zipfile_serialization=False)
-    assert_close(torch.load(tmp_path / "x.pt"), x)
+    assert_close(torch.load(tmp_path / "x.pt", weights_only=False), x)
 
 
 def test_resizing_storage():

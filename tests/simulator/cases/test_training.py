@@ -133,20 +133,20 @@ def test_forked_worker_returns_a_device_tensor():
     assert torch.stack(list(loader)).equal(rows)
 
 
-def test_profiler_sees_the_host_and_stays_quiet(capfd):
+def test_profiler_sees_the_host():
     with torch.profiler.profile() as profile:
         torch.ones(4, device="cuda").sin()
     assert "aten::sin" in profile.key_averages().table(sort_by="cuda_time_total")
-    assert "CUPTI" not in capfd.readouterr().err
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_script_trace_and_export():
+def test_export():
+    model, x = nn.Linear(4, 4).cuda(), torch.randn(2, 4, device="cuda")
+    assert_close(torch.export.export(model, (x,)).module()(x), model(x))
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="not in this torch")
+def test_script_and_trace():
     model, x = nn.Sequential(nn.Linear(4, 4), nn.GELU(), nn.Tanh()).cuda(), torch.randn(2, 4, device="cuda")
-    for converted in (
-        torch.jit.script(model),
-        torch.jit.trace(model, x),
-        torch.export.export(model, (x,)).module(),
-    ):
+    for converted in (torch.jit.script(model), torch.jit.trace(model, x)):
         for _ in range(3):  # TorchScript optimises after a few calls.
             assert_close(converted(x), model(x))

@@ -63,8 +63,6 @@ def _reducing(apply: Callable[..., Any]) -> Callable[..., Any]:
 
 def install() -> None:
     builder = InterpreterBuilder
-    if hasattr(builder, "get_bf16"):  # This version computes with them itself.
-        return
     builder.get_bf16 = lambda self, value: _narrow([value])
     for name in ("binary_op", "unary_op", "ternary_op", "create_fma"):
         setattr(builder, name, _in_float32(getattr(builder, name)))

@@ -171,7 +171,18 @@ def _compile(
     return kernel
 
 
+def _with_scalar_indices(patch_tensor: Callable[..., None]) -> Callable[..., None]:
+    """Triton 3.6 calls int() on an array, which NumPy 2.4 refuses, in any loop with a run-time bound."""
+
+    def patch(tensor: type, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    return patch
+
+
 def install() -> None:
+    interpreter._patch_lang_tensor = _with_scalar_indices(interpreter._patch_lang_tensor)
     JITFunction._do_compile = _compile
     # The interpreter can address simulated memory, so it needs no copies, which would also synchronize.
     interpreter.GridExecutor._init_args_hst = lambda self, args, kwargs: (args, kwargs)
