@@ -30,7 +30,6 @@ class Analysis:
         self._problems: set[str] = set()
         self._broken = False
         self._backlog = bytearray()
-        self._devices: list[int] = []
         self._captures: dict[int, captures.Capture] = {}
         self._replayed_races: list[Race] = []
 
@@ -98,11 +97,9 @@ class Analysis:
     def _catch_up(self) -> None:
         rows: Sequence[Row] = list(ROW.iter_unpack(self._backlog))
         self._backlog = bytearray()
-        self._devices += [
-            self.tap.stream(s).device for s in range(len(self._devices), self.tap.stream_count())
-        ]
+        devices = self.tap.stream_devices()
         for capture in self._captures.values():
-            capture.detector.clocks.know_streams(self._devices)
+            capture.detector.clocks.know_streams(devices)
             rows = capture.divert(rows)
-        self._detector.clocks.know_streams(self._devices)
+        self._detector.clocks.know_streams(devices)
         self._detector.feed(rows)

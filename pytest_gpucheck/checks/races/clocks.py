@@ -26,11 +26,11 @@ class Clocks:
     def know_streams(self, devices: Sequence[int]) -> None:
         """The device of each stream, the host's place included. The list only ever grows."""
         if more := len(devices) - len(self._devices):
-            self._devices = np.array(devices)
+            self._devices, zeros = np.array(devices), np.zeros(more, np.int64)
             self._horizons.clear()
-            self._idle, self._host = np.pad(self._idle, (0, more)), np.pad(self._host, (0, more))
-            self._clocks = {stream: np.pad(clock, (0, more)) for stream, clock in self._clocks.items()}
-            self._events = {key: (row, np.pad(c, (0, more))) for key, (row, c) in self._events.items()}
+            self._idle, self._host = np.append(self._idle, zeros), np.append(self._host, zeros)
+            self._clocks = {stream: np.append(clock, zeros) for stream, clock in self._clocks.items()}
+            self._events = {key: (row, np.append(c, zeros)) for key, (row, c) in self._events.items()}
 
     def horizons(self, waiter: int) -> list[int]:
         """For each stream, the last tick that precedes whatever is queued on `waiter` from now on."""

@@ -43,6 +43,7 @@ class Tap:
         self._consume: Callable[[bytes], None] | None = None
         self._on_full = native.Callback(self.drain)
         self._draining = threading.Lock()
+        self._devices: list[int] = []
         self._operators: dict[tuple[str, ...], int] = {}
         os.register_at_fork(after_in_child=self._forget_parent)
 
@@ -191,6 +192,11 @@ class Tap:
 
     def stream_count(self) -> int:
         return int(self.native.stream_count())
+
+    def stream_devices(self) -> Sequence[int]:
+        """The device of each stream so far."""
+        self._devices += [self.stream(new).device for new in range(len(self._devices), self.stream_count())]
+        return self._devices
 
     def stream(self, stream: int) -> Stream:
         numbers = (ctypes.c_int64 * 4)()
