@@ -6,6 +6,7 @@ from collections.abc import Generator, Iterable
 
 import pytest
 
+from pytest_gpucheck.children.child import gap_that_stopped_a_child
 from pytest_gpucheck.device import gaps
 from pytest_gpucheck.device.selection import REAL_GPU
 from pytest_gpucheck.engine import Engine
@@ -58,6 +59,7 @@ class RealGpuTests:
         if report.failed and call.excinfo:
             if reason := gaps.behind(call.excinfo.value):
                 reasons.append(reason)
+            reason = reason or gap_that_stopped_a_child(results_of(report))
             if reason and not has_finding:
                 line = (item.location[1] or 0) + 1
                 report.outcome, report.longrepr = "skipped", (str(item.path), line, f"Skipped: {reason}")

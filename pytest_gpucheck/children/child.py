@@ -25,6 +25,7 @@ from pytest_gpucheck.settings import CHECKS, DEVICE, ENABLED
 
 _POLL_MILLISECONDS = 200  # Findings older than this survive a crash.
 _TEST = Test("child process")
+_STOPPED = "it stopped, since "
 
 
 class _Process:
@@ -55,6 +56,13 @@ def _watch_import(folder: Path) -> ImportWatcher:
     return watcher
 
 
+def gap_that_stopped_a_child(results: Iterable[Result]) -> str | None:
+    """The test may see only an exit status."""
+    return next(
+        (one.reason for one in results if isinstance(one, Unchecked) and _STOPPED in one.reason), None
+    )
+
+
 def resign() -> None:
     """For a process that runs checks of its own, and reports them itself."""
     _Process.has_resigned = True
@@ -69,7 +77,12 @@ def watch_forks(started: Iterable[Check]) -> None:
     """Handlers run in the order of registration, and ours must follow those of the checks."""
     if (checks := {check.name for check in started}) - _Process.checks_before_handler:
         known = _Process.checks_before_handler = _Process.checks_before_handler | checks
-        os.register_at_fork(after_in_child=lambda: known is _Process.checks_before_handler and _after_fork())
+
+        def handler() -> None:
+            if known is _Process.checks_before_handler:  # An earlier one cannot be unregistered.
+                _after_fork()
+
+        os.register_at_fork(after_in_child=handler)
 
 
 @contextlib.contextmanager
@@ -159,7 +172,8 @@ class Child:
     def end(self) -> None:
         if os.getpid() != self._pid:
             return
-        with self._lock, contextlib.suppress(OSError):
+        with self._lock, contextlib.suppress(Exception):  # The parent then misses the mark, and says so.
+            self._note_cause(getattr(sys, "last_value", None))
             self.flush()
             if self._engine and not self._has_ended:
                 self._write(self._engine.after_phase(_TEST, "teardown"))
@@ -188,6 +202,11 @@ class Child:
             with contextlib.suppress(OSError):
                 self._open_journal().write(name, results)
             self._name = name
+
+    def _note_cause(self, error: BaseException | None) -> None:
+        if gap := gaps.behind(error):
+            with self._lock:
+                self._write([Unchecked(_STOPPED + gap)])
 
     def _after(self, owner: Any, name: str, action: Callable[..., object]) -> None:
         from pytest_gpucheck.device.dynamo import never_compiled
@@ -218,21 +237,32 @@ class Child:
                 self._write([])
 
     def _watch_exits(self) -> None:
-        import multiprocessing.queues
+        from multiprocessing import connection, process
 
         def leave(original: Any, *args: Any, **kwargs: Any) -> Any:
             self.end()
             return original(*args, **kwargs)
 
-        def send_result(original: Any, *args: Any, **kwargs: Any) -> Any:
-            self.flush()
+        def run(original: Any, *args: Any) -> Any:
+            try:
+                return original(*args)
+            except Exception as error:
+                self._note_cause(error)
+                raise
+
+        def send(original: Any, *args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() == threading.main_thread().ident:
+                self.flush()
             return original(*args, **kwargs)
 
         atexit.register(self.end)
         self._patches.callback(atexit.unregister, self.end)
-        self._patches.enter_context(wrapped(os, "_exit", leave))
+        for name in ("_exit", "execv", "execve"):
+            self._patches.enter_context(wrapped(os, name, leave))
+        self._patches.enter_context(wrapped(process.BaseProcess, "run", run))
         # This is how a pool's worker answers, and it may be terminated or left waiting right after.
-        self._patches.enter_context(wrapped(multiprocessing.queues.SimpleQueue, "put", send_result))
+        for name in ("send", "send_bytes"):
+            self._patches.enter_context(wrapped(connection._ConnectionBase, name, send))
 
     def _listen(self) -> None:
         """A thread only now, since until the GPU is used a process may want to fork, or to stay small."""

@@ -80,7 +80,9 @@ def children_report_to(folder: Path) -> Iterator[None]:
         command = args[0] if args else kwargs.get("args")
         is_plain = isinstance(env, Mapping) and b"PYTHONPATH" not in set(env) and len(args) < 11
         if is_plain and (VARIABLE in env or _runs_python(command)):
-            kwargs["env"] = {**env, **_variables(env, folder)}
+            ours = _variables(env, folder)
+            if any(env.get(name) != value for name, value in ours.items()):
+                kwargs["env"] = {**env, **ours}
         original(process, *args, **kwargs)
 
     def spawn(original: Any, *args: Any, **kwargs: Any) -> Any:

@@ -105,6 +105,10 @@ def test_a_gap_that_the_child_catches_counts(simulated):
     )
 
 
+def test_a_gap_that_stops_the_child_skips_the_test(simulated):
+    assert simulated.outcomes["test_simulated.py::test_stopped_by_a_gap"] == "skipped"
+
+
 def test_numerics_and_guards_work_in_children(simulated):
     assert [finding["rule"] for finding in simulated.findings("test_nan")] == ["nan"]
     assert "1 dynamic graph: 1 proved" in simulated.output

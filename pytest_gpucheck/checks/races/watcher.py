@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -50,7 +51,9 @@ class Watcher:
         assert analysis
         with self.tap.drained():
             races, problems = analysis.take_results()
-        if self._needs_self_test and torch.cuda.is_initialized():
+        # A child also asks from a thread, while its program goes on.
+        is_at_rest = threading.get_ident() == threading.main_thread().ident
+        if self._needs_self_test and is_at_rest and torch.cuda.is_initialized():
             self._test_on_device(analysis)
         yield from map(Unchecked, filter(None, [*problems, self.tap.problem(), *self.lasting_problems]))
         if races:

@@ -8,10 +8,12 @@ import sys
 
 
 class TorchTripwire:
+    is_spent = False  # It stays on `sys.meta_path`, over which its caller is looping.
+
     def find_spec(self, name: str, path: object = None, target: object = None) -> object:
-        if name != "torch" or self not in sys.meta_path:  # type: ignore[comparison-overlap]
+        if name != "torch" or self.is_spent:
             return None
-        sys.meta_path.remove(self)  # type: ignore[arg-type]
+        self.is_spent = True
         try:
             from pytest_gpucheck.children.child import await_torch
         except Exception as error:

@@ -13,6 +13,7 @@ def run(target):
     process = multiprocessing.get_context("fork").Process(target=target)
     process.start()
     process.join()
+    assert process.exitcode <= 0
 
 
 def python(*arguments, executable=sys.executable, **options):
@@ -34,6 +35,10 @@ def test_torchrun():
 
 def test_gap():
     run(workers.catch_a_gap)
+
+
+def test_stopped_by_a_gap():
+    run(workers.meet_a_gap)
 
 
 def test_nan():

@@ -63,6 +63,10 @@ def catch_a_gap():
         torch.ones(2, 2, device="cuda").to_sparse()
 
 
+def meet_a_gap():
+    torch.ones(2, 2, device="cuda").to_sparse()
+
+
 def make_a_nan():
     torch.zeros(2) / torch.zeros(2)
 

@@ -1,6 +1,7 @@
 """Each way to train on several ranks gives the losses of one process on the CPU."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -107,3 +108,13 @@ def test_ok_sync_batch_norm_sees_the_whole_batch(two_ranks):
     model = normalized_model()
     expected = [*train(model, "cpu"), *model[1].running_var.tolist()]
     torch.testing.assert_close(torch.tensor(two_ranks(with_sync_batch_norm)).mean(0), torch.tensor(expected))
+
+
+def without_stream_waits(rank):
+    model = fsdp2(make_model().cuda())
+    with mock.patch.object(torch.cuda.Stream, "wait_stream"):
+        model(torch.ones(2, 8, device="cuda"))  # expect: stream-race
+
+
+def test_bug_fsdp2_without_its_stream_waits(two_ranks):
+    two_ranks(without_stream_waits)

@@ -14,7 +14,12 @@ from pytest_gpucheck.device.gaps import NotSimulated
 from pytest_gpucheck.device.simulator.distributed import host
 from pytest_gpucheck.device.simulator.distributed.bindings import c10d, replace_method
 
-_COMBINE = {"SUM": torch.add, "PRODUCT": torch.mul, "MIN": torch.minimum, "MAX": torch.maximum}
+_COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "SUM": torch.add,
+    "PRODUCT": torch.mul,
+    "MIN": torch.minimum,
+    "MAX": torch.maximum,
+}
 
 
 class _Running(threading.local):
