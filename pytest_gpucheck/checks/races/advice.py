@@ -27,7 +27,9 @@ def why(race: Race, names: Names) -> str:
 
 
 def fix(race: Race, names: Names, at: Location) -> str:
-    if names.operator(race.earlier).startswith("c10d::") and race.rule != "reuse-race":
+    stream = names.streams.get(race.earlier.stream)  # A blocking collective runs on one of the program's.
+    is_torchs_own = stream and stream.handle and not stream.created
+    if names.operator(race.earlier).startswith("c10d::") and is_torchs_own and race.rule != "reuse-race":
         return f"before {at}, call wait() on the work of the collective at {names.where(race.earlier.site)}"
     if race.rule == "host-race":
         source = names.expression(race.earlier.stream, at)

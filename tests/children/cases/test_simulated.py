@@ -46,7 +46,8 @@ def test_nan():
 
 
 def test_clean_child_has_our_settings():
-    assert python(workers.__file__, "print_devices", "compile_dynamic") == f"3 {64 << 20}"
+    command = [sys.executable, workers.__file__, "print_devices", "compile_dynamic"]
+    assert subprocess.check_output(command, text=True).strip() == f"3 {64 << 20}"
 
 
 def test_clean_child_without_torch(tmp_path):

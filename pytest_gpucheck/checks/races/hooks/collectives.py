@@ -48,7 +48,7 @@ def install(watcher: Watcher, patches: Patches) -> None:
         """A work's event is private. Waiting for it again changes nothing, and shows it to the tap."""
         if type(work) is work_class:  # A subclass written in Python may do more than wait.
             with hint(_HOST_WAITS), contextlib.suppress(RuntimeError):  # The program asks for errors itself.
-                work.synchronize()
+                originals["wait"](work)
 
     # pybind11 takes a Python attribute for a subclass's override, unless the innermost frame has the
     # method's name and `self`. So these call the originals directly, and not through `Patches.wrap`.

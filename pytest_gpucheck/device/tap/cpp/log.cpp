@@ -91,6 +91,11 @@ void name_stream(int stream) {
   streams[stream].created = next_tick();
 }
 
+void unname_stream(int stream) {
+  Lock lock;
+  streams[stream].site = streams[stream].created = 0;
+}
+
 int operator_id(const std::string& text) {
   Lock lock;
   auto [entry, added] = operator_ids.try_emplace(text, operators.size());

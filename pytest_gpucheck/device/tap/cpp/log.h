@@ -40,6 +40,7 @@ int stream_id(c10::Stream stream);
 int current_stream(int device);
 int current_device();
 void name_stream(int stream);
+void unname_stream(int stream);  // Torch has taken it from the pool for itself.
 
 // `text` is the name, then each argument's name, with a line break between.
 int operator_id(const std::string& text);

@@ -148,6 +148,7 @@ int64_t tick_here() { return current && current->is_in_control() ? current->tick
 void on_stream_wait(int stream) {
   if (!current || current->plan->style != COLLECTIVE || current->postponed.empty()) return;
   current->tick = next_tick();
+  unname_stream(stream);
   for (auto access : std::exchange(current->postponed, {})) {
     if (access.device >= 0) access.row.stream = stream;
     if (current->plan->records_stream) on_record_stream(access.address, stream);
