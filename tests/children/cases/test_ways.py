@@ -1,4 +1,4 @@
-"""The ways to start and end a child. This process leaves the GPU alone, so that its forks may use it."""
+"""The ways to start and end a child."""
 
 import concurrent.futures
 import multiprocessing
@@ -11,10 +11,13 @@ import pytest
 import torch
 import workers
 
-FORK = multiprocessing.get_context("fork")
+# A real GPU cannot be used in the fork of a process that has looked for one.
+METHOD = "forkserver" if "nullcuda_values" in sys.modules else "fork"
+FORK = multiprocessing.get_context(METHOD)
+multiprocessing.set_forkserver_preload(["workers"])
 
 
-def run(target, method="fork"):
+def run(target, method=METHOD):
     process = multiprocessing.get_context(method).Process(target=target)
     process.start()
     process.join()
@@ -30,7 +33,6 @@ def test_clean_fork():
 
 
 def test_forkserver():
-    multiprocessing.set_forkserver_preload(["workers"])
     assert run(workers.race, "forkserver") == 0
 
 
@@ -39,12 +41,16 @@ def test_clean_child_of_the_same_forkserver():
 
 
 def test_one_rank_of_two():
-    torch.multiprocessing.start_processes(workers.race_on_rank_one, nprocs=2, start_method="fork")
+    torch.multiprocessing.start_processes(workers.race_on_rank_one, nprocs=2, start_method=METHOD)
 
 
+@pytest.mark.skipif(METHOD != "fork", reason="see METHOD")
 def test_bare_fork():
     if not (pid := os.fork()):
-        workers.race_then_exit()
+        try:
+            workers.race_then_exit()
+        finally:
+            os._exit(1)
     os.waitpid(pid, 0)
 
 
@@ -93,6 +99,7 @@ def hanging_child():
     ours, theirs = FORK.Pipe()
     process = FORK.Process(target=workers.race_then_hang, args=(theirs,))
     process.start()
+    theirs.close()
     ours.recv()
     yield
     process.kill()
@@ -104,7 +111,7 @@ def test_killed_after_a_race(hanging_child):
 
 
 def test_clean_helper_is_terminated():
-    process = FORK.Process(target=time.sleep, args=(600,))
+    process = multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,))
     process.start()
     process.terminate()
     process.join()

@@ -10,7 +10,7 @@ import torch.distributed as dist
 def serve(rank, size, store, connection):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.cuda.set_device(rank % 2)
-    timeout = timedelta(seconds=120)
+    timeout = timedelta(seconds=60)
     dist.init_process_group("nccl", f"file://{store}", timeout, size, rank)
     for function, arguments in iter(connection.recv, None):
         try:
@@ -18,6 +18,7 @@ def serve(rank, size, store, connection):
             torch.cuda.synchronize()
         except Exception:
             answer = None, traceback.format_exc()
+            print(answer[1], flush=True)  # Its peers may now wait for it until they time out.
         connection.send(answer)
     dist.destroy_process_group()
 

@@ -61,7 +61,7 @@ def _nothing(*args: object, **kwargs: object) -> None:
 
 
 class ProcessGroupNCCL(c10d.ProcessGroupGloo):  # type: ignore[misc,name-defined]
-    """Not every torch lets Python subclass `Backend`, so the base is an idle gloo group of one."""
+    """Not every torch lets Python subclass `Backend`, so the base is gloo's, and never connects."""
 
     Options = Options
     NCCLConfig = NCCLConfig
@@ -73,7 +73,7 @@ class ProcessGroupNCCL(c10d.ProcessGroupGloo):  # type: ignore[misc,name-defined
     def __init__(self, store: Any, rank: int, size: int, options: Any = None, device: Any = None) -> None:
         if not cuda.is_available():
             raise ValueError("ProcessGroupNCCL is only supported with GPUs, no GPUs found!")
-        super().__init__(c10d.HashStore(), 0, 1, gloo_options(_TIMEOUT))
+        super().__init__(c10d.HashStore(), rank, size, gloo_options(_TIMEOUT, lazy=True))
         self.options = options if isinstance(options, Options) else Options()
         if isinstance(options, timedelta):
             self.options._timeout = options
@@ -89,12 +89,6 @@ class ProcessGroupNCCL(c10d.ProcessGroupGloo):  # type: ignore[misc,name-defined
         if key not in self._lanes:
             self._lanes[key] = Lane(device, -1 if self.options.is_high_priority_stream else 0)
         return self._lanes[key]
-
-    def rank(self) -> int:
-        return self.transport.rank
-
-    def size(self) -> int:
-        return self.transport.size
 
     def name(self) -> str:
         return "nccl"

@@ -25,9 +25,9 @@ class Transfer:
     writes: Sequence[range] = ()  # Addresses.
 
 
-def gloo_options(timeout: timedelta) -> Any:
+def gloo_options(timeout: timedelta, lazy: bool = False) -> Any:
     options = c10d.ProcessGroupGloo._Options()
-    options._devices = [c10d.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+    options._devices = [c10d.ProcessGroupGloo.create_device(hostname="127.0.0.1", lazy_init=lazy)]
     options._threads, options._timeout = 1, timeout
     return options
 
