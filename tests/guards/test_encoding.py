@@ -19,6 +19,7 @@ EXACT = [
     *("({i} << ({i} % 5))", "({i} >> ({i} % 5))", "({i} & {k})", "({k} | {i})", "({i} ^ {k})"),
     *("round({i}, -1)", "round({i}, 1)", "({i} if {c} else {i})", "({i} and {i})", "({i} or {i})"),
     *("({c} + {i})", "int({i} / {i})", "math.floor({i} / {i})", "math.ceil({i} / {i})"),
+    *("({k} * a * {i} // (a * {k}))", "(a * b * {i} % ({k} * b * {i}))"),
     *("round({i} / 2)", "round({i} * 0.25)", "int({i} // 0.2)", "int({i} * 1.5 % 4)", "int({i} // 1.5)"),
 ]
 # Forms that Z3 knows by facts, which must admit Python's result.

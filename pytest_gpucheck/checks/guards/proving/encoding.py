@@ -17,7 +17,7 @@ from typing import Any, Literal, NamedTuple
 
 import z3
 
-from pytest_gpucheck.checks.guards.proving import grids
+from pytest_gpucheck.checks.guards.proving import factors, grids
 from pytest_gpucheck.checks.guards.proving.grids import EXACT_INTEGERS, Grid
 from pytest_gpucheck.checks.guards.terms import FUNCTIONS, MATH_FUNCTIONS, Number, Unsupported
 
@@ -221,6 +221,12 @@ class _Operation:
         match operation:
             case "add" | "sub" | "mul":
                 return FUNCTIONS[operation](a.expr, b.expr)
+            case "floordiv" | "mod" if b.constant is None and (parts := factors.cancel(a.expr, b.expr)):
+                shared, above, below = parts
+                divisor = Value(below.expr, "int") if below.factors else constant(below.number)
+                if operation == "floordiv":
+                    return _floor_division(above.expr, divisor)
+                return shared.expr * _modulo(above.expr, divisor)
             case "floordiv":
                 return _floor_division(a.expr, b)
             case "mod":
