@@ -23,6 +23,7 @@ _PACKAGES: dict[str, Origin] = {
     "torch": "library",
     "numpy": "library",
     "triton": "library",
+    "typing_extensions": "library",  # Its wrapper stands around torch's deprecated functions.
     "_pytest": "runner",
     "pytest": "runner",
     "pluggy": "runner",
@@ -37,6 +38,8 @@ def origin_prefixes() -> tuple[tuple[str, Origin], ...]:
         spec = importlib.util.find_spec(package)  # Imports nothing.
         folders = spec.submodule_search_locations if spec else None
         prefixes += [(folder + os.sep, origin) for folder in folders or ()]
+        if spec and spec.origin and not folders:
+            prefixes.append((spec.origin, origin))
     inductor = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
     prefixes.append((str(inductor or Path(tempfile.gettempdir(), "torchinductor_")), "library"))
     standard = sysconfig.get_path("stdlib") + os.sep

@@ -32,7 +32,7 @@ def test_only_the_rank_that_is_written_to_races(outcome, test, rank):
 
 def test_the_fix_is_to_wait_for_the_work(outcome):
     (finding,) = outcome.findings("test_bug_gathered_tensor_read_before_wait")
-    assert "call wait() on the work" in finding["fix"]
+    assert "call wait() on the work of the collective at test_one_rank.py:" in finding["fix"]
 
 
 def test_a_blocking_collective_has_no_work_to_wait_for(outcome):
