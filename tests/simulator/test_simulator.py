@@ -46,6 +46,7 @@ def test_program_passes_and_is_checked(outcome, program):
         ("test_sparse", "skipped", "does not support sparse tensors"),
         ("test_nested", "skipped", "does not support nested tensors"),
         ("test_jiterator", "skipped", "does not support jiterator kernels"),
+        ("test_cudnn", "skipped", "aten::cudnn_grid_sampler, which has no CPU kernel"),
         ("test_utilization", "skipped", "does not support torch.cuda.utilization"),
         ("test_ahead_of_time", "skipped", "does not support AOTInductor"),
         ("test_in_backward", "skipped", "does not support sparse tensors"),

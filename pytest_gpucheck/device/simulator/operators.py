@@ -11,8 +11,12 @@ import torch
 from torch import Tensor
 
 from pytest_gpucheck.device.simulator.library import native
-from pytest_gpucheck.device.simulator.patching import C
+from pytest_gpucheck.device.simulator.patching import C, refusal
 
+_KERNEL_KEYS = (
+    *("CUDA", "CPU", "SparseCUDA", "SparseCsrCUDA", "NestedTensorCUDA", "QuantizedCUDA", "MkldnnCPU"),
+    *("CompositeImplicitAutograd", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"),
+)
 _libraries: list[torch.library.Library] = []  # A registration lasts as long as its library.
 
 
@@ -26,6 +30,8 @@ def override(operator: str, kernel: Callable[..., object], key: str = "CUDA") ->
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         _libraries[-1].impl(name, kernel, key, allow_override=True)
+    # Torch refuses a second kernel from Python, and ours stand for native ones, which may be overridden.
+    torch.library._impls.difference_update(_libraries[-1]._op_impls)
 
 
 def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
@@ -71,9 +77,9 @@ def _dropout(values: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tens
 
 
 def _product_in(product: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def kernel(*args: Any, **scales: Any) -> Tensor:
+    def kernel(*args: Any, **options: Any) -> Tensor:
         *tensors, dtype = args
-        return product(*(tensor.to(dtype) for tensor in tensors), **scales)
+        return product(*(tensor.to(dtype) for tensor in tensors), **options)
 
     return kernel
 
@@ -84,6 +90,15 @@ def _resize_storage(tensor: Tensor, size: int) -> None:
 
 def _never(*args: object) -> bool:
     return False
+
+
+def _name_missing_kernels() -> None:
+    """In a CPU build, an operator that only a GPU runs has no kernel at all."""
+    for name in C._dispatch_get_all_op_names():
+        has_kernel = functools.partial(C._dispatch_has_kernel_for_dispatch_key, name)
+        # Jagged tensors bring their own kernels when they are first used.
+        if name.startswith("aten::") and "_nested_" not in name and not any(map(has_kernel, _KERNEL_KEYS)):
+            override(name, refusal(f"{name}, which has no CPU kernel"))
 
 
 def _adopt_libraries() -> None:
@@ -103,11 +118,13 @@ def install() -> None:
     native.register_kernels(
         [name for name in C._dispatch_get_all_op_names() if name.startswith(("aten::", "torchvision::"))]
     )
+    _name_missing_kernels()
     _adopt_libraries()
     override("inductor::resize_storage_bytes_", _resize_storage)
     override("aten::native_dropout", _dropout)
     for product in ("mm", "bmm", "addmm", "baddbmm"):
         override(f"aten::{product}.dtype", _product_in(getattr(torch, product)))
+        override(f"aten::{product}.dtype_out", _product_in(getattr(torch, product)))
     for library in ("cudnn", "miopen"):
         override(f"aten::_use_{library}_ctc_loss", _never)
         override(f"aten::_use_{library}_ctc_loss.Tensor", _never)

@@ -17,6 +17,10 @@ def test_jiterator():
     kernel(torch.ones(2, device="cuda"))
 
 
+def test_cudnn():
+    torch.cudnn_grid_sampler(torch.ones(1, 1, 2, 2, device="cuda"), torch.zeros(1, 1, 1, 2, device="cuda"))
+
+
 def test_utilization():
     torch.cuda.utilization()
 

@@ -114,6 +114,8 @@ def test_half_precision(dtype):
     ):
         assert_close(compute(half), compute(x).to("cuda", dtype), atol=0.05, rtol=0.05)
     assert_close(torch.mm(half, half, out_dtype=torch.float32), half.float() @ half.float())
+    wide = torch.empty(8, 8, device="cuda")
+    assert_close(torch.mm(half, half, out_dtype=torch.float32, out=wide), half.float() @ half.float())
     assert half.softmax(0, dtype=torch.float32).dtype == torch.float32
 
 
