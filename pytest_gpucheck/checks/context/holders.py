@@ -9,7 +9,7 @@ import gc
 import operator
 import sys
 import threading
-from collections import Counter, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import chain, compress, filterfalse, repeat
 from types import CodeType, FrameType, FunctionType, ModuleType
@@ -87,6 +87,7 @@ def _held_by_script(module: Any) -> list[Any]:
 
 class _Role(enum.IntEnum):
     WALL = enum.auto()
+    COLLECTION = enum.auto()
     CONTAINER = enum.auto()
     DEFINITION = enum.auto()
     FUNCTION = enum.auto()
@@ -98,6 +99,8 @@ class _Role(enum.IntEnum):
 
 @functools.lru_cache(maxsize=1024)
 def _role_of(kind: type) -> _Role:
+    if kind in (dict, OrderedDict, set, list, tuple):
+        return _Role.COLLECTION
     if kind in _LEAVES or issubclass(kind, ModuleType):
         return _Role.WALL
     if _is_under(kind.__dict__.get("__module__"), (*_TEST_RUNNER, *_COMPILER[:2])):
@@ -202,11 +205,15 @@ class Walk:
         )
 
     def _enter_level(self) -> dict[_Role, list[Any]]:
-        by_id = dict(zip(map(id, self._next), self._next, strict=True))
-        groups = _by_role(list(map(by_id.__getitem__, filterfalse(self._seen.__contains__, by_id))))
+        groups = _by_role(self._next)
         groups.pop(_Role.WALL, None)
         if not self._into_definitions:
             groups.pop(_Role.DEFINITION, None)
+        for role, values in groups.items():
+            # Most of a model's objects are its empty tables of hooks.
+            filled = list(filter(None, values)) if role is _Role.COLLECTION else values
+            by_id = dict(zip(map(id, filled), filled, strict=True))
+            groups[role] = list(map(by_id.__getitem__, filterfalse(self._seen.__contains__, by_id)))
         self._levels.append(level := list(chain.from_iterable(groups.values())))
         self._seen.update(map(id, level))
         return groups
@@ -217,7 +224,7 @@ class Walk:
             if role is _Role.FUNCTION and not self._into_definitions:  # A factory owns what it closes over.
                 held += [function.__closure__ for function in values]
                 continue
-            held += (referents := gc.get_referents(*values))
+            held += (referents := list(filter(gc.is_tracked, gc.get_referents(*values))))
             if not self._into_definitions:
                 self._references += map(id, referents)
             if role in _HELD_IN_CPP:

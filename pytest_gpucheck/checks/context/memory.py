@@ -16,6 +16,7 @@ from pytest_gpucheck.findings import Evidence, Finding, Location
 from pytest_gpucheck.sources import Sources
 
 _QUICK_WALK = 20_000  # Objects. A fixture may hold a whole data set.
+_NO_BLOCK = -1  # A walk that looks for it too does not stop early.
 Blocks = dict[int, LiveBlock]  # By address.
 
 
@@ -44,7 +45,7 @@ def _discount(blocks: Blocks, addresses: Iterable[int]) -> None:
 def _only_held_by(values: Sequence[Any], blocks: Blocks) -> set[int]:
     """The blocks that will go when pytest drops its one reference to each value."""
     walk = Walk(values)
-    reached = set(walk.find({*blocks, -1}, _QUICK_WALK))  # No block is at -1, so it does not stop early.
+    reached = set(walk.find({*blocks, _NO_BLOCK}, _QUICK_WALK))
     return (
         reached - Walk(walk.held_from_outside(references_to_roots=2)).find(reached).keys()
         if reached
@@ -81,7 +82,7 @@ class Memory:
         requested, owners, held_by_pytest = holdings()
         _discount(blocks, _only_held_by(held_by_pytest, blocks))
         for value in requested:  # One by one, so that a data set in one does not use up the others' share.
-            if found := set((walk := Walk([value])).find(blocks, _QUICK_WALK)):
+            if blocks and (found := set((walk := Walk([value])).find({*blocks, _NO_BLOCK}, _QUICK_WALK))):
                 _discount(blocks, found)
                 self._shared_models = list(map(weakref.ref, walk.modules()))
         owned = Walk(owners)
