@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import re
+import signal
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 from pytest_gpucheck.check import CannotStart, DeviceKind, Run
@@ -10,6 +14,7 @@ from pytest_gpucheck.settings import DEVICE, Setting
 
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 MAX_SIMULATED_DEVICES = 8
+_PROBE_SECONDS = 20
 
 
 def _byte_count(text: str | int) -> int:
@@ -37,23 +42,47 @@ def has_real_gpu() -> bool:
     from pytest_gpucheck.device import simulator
     from pytest_gpucheck.device.versions import import_torch
 
-    return bool(import_torch().cuda.is_available()) and not simulator.is_installed()
+    torch = import_torch()
+    if simulator.is_installed() or not torch.backends.cuda.is_built():
+        return False
+    # Asking starts the driver, after which no fork can use CUDA. So we ask here only if a fork finds none.
+    return _holds_in_a_fork(torch.cuda.is_available) or bool(torch.cuda.is_available())
 
 
-def open_device(run: Run, needed: bool) -> DeviceKind:
+def _holds_in_a_fork(question: Callable[[], bool]) -> bool:
+    if not hasattr(os, "fork"):
+        return False
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Of forking with threads, which torch's idle pools count as.
+        try:
+            child = os.fork()
+            if not child:
+                try:
+                    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+                    signal.alarm(_PROBE_SECONDS)
+                    os._exit(0 if question() else 1)
+                finally:
+                    os._exit(1)
+            return os.waitpid(child, 0)[1] == 0
+        except OSError:
+            return False
+
+
+def open_device(run: Run, needed: bool, *, in_child: bool = False) -> DeviceKind:
     """`needed`: a selected check watches a device. Otherwise only an explicit choice imports torch."""
     wanted = run[DEVICE]
     if wanted == "none" or (wanted == "auto" and not needed):
         return "none"
-    if has_real_gpu() and wanted != "sim":
+    if wanted != "sim" and has_real_gpu():
         return "cuda"
     if wanted == "cuda":
         raise CannotStart(
             f"{DEVICE.option}=cuda, but torch finds no CUDA device. Use {DEVICE.option}=sim to simulate one."
         )
     from pytest_gpucheck.device import simulator
-    from pytest_gpucheck.device.versions import import_torch
 
+    if not in_child:
+        simulator.stand_in_for_hidden_gpus()
     try:
         simulator.install(run[SIM_DEVICES], run[SIM_MEMORY])
     except CannotStart as error:
@@ -61,11 +90,6 @@ def open_device(run: Run, needed: bool) -> DeviceKind:
             f"the simulated GPU cannot start: {error}\n"
             "To run the checks that need no GPU, pass --gpucheck-checks=-races,-context"
         ) from None
-    if not import_torch().cuda.is_available():
-        raise CannotStart(
-            "CUDA_VISIBLE_DEVICES hides every GPU, the simulated ones too. Unset it and pass "
-            f"{DEVICE.option}=sim, or pass --gpucheck-checks=-races,-context to run the other checks."
-        )
     return "sim"
 
 

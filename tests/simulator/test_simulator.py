@@ -83,7 +83,6 @@ def test_settings_and_visible_devices(tmp_path):
     [
         ("-ogpucheck_sim_memory=lots", {}, "'lots' is not a size"),
         ("-ogpucheck_sim_devices=9", {}, "9 is not between 1 and 8"),
-        ("-q", {"CUDA_VISIBLE_DEVICES": ""}, "CUDA_VISIBLE_DEVICES hides every GPU"),
         ("-q", {"CXX": "no-such-compiler", "GPUCHECK_CACHE": "empty"}, "CXX names 'no-such-compiler'"),
     ],
 )

@@ -2,7 +2,16 @@
 
 from __future__ import annotations
 
+import os
+
+_VISIBLE, _IGNORED = "CUDA_VISIBLE_DEVICES", "GPUCHECK_IGNORED_VISIBLE_DEVICES"
 _description: str | None = None
+
+
+def stand_in_for_hidden_gpus() -> None:
+    """CI often hides all real GPUs from the whole run. That is the case for simulating, in children too."""
+    if (visible := os.environ.get(_VISIBLE)) is not None and not visible.strip()[:1].isalnum():
+        os.environ[_IGNORED] = visible
 
 
 def install(devices: int, memory_bytes: int) -> None:
@@ -11,7 +20,9 @@ def install(devices: int, memory_bytes: int) -> None:
     if _description is None:
         from pytest_gpucheck.device.versions import import_torch
 
-        import_torch()
+        torch = import_torch()
+        if _VISIBLE in os.environ and os.environ[_VISIBLE] != os.environ.get(_IGNORED):
+            devices = min(devices, len(torch.cuda._parse_visible_devices()))
         from pytest_gpucheck.device.simulator.startup import start
 
         _description = start(devices, memory_bytes)

@@ -37,7 +37,6 @@ def start(devices: int, memory_bytes: int) -> str:
         raise CannotStart("it does not work with torch's ROCm build.")
     if cuda.is_initialized():
         raise CannotStart("a plugin or conftest has already used the real GPU.")
-    devices = min(devices, len(cuda._parse_visible_devices()))
     native.install(devices, memory_bytes, gaps.message(""))
     gaps.add_source(native.take_gaps)
     try:
