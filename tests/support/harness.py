@@ -51,12 +51,13 @@ def run_pytest(folder, *arguments, device=None, env=None, timeout=900):
         command.append(f"--gpucheck-device={device}")
     if not any(Path(folder).glob("*.ini")) and not any(Path(folder).glob("*.toml")):
         command += ["-c", os.devnull]  # Or this project's settings would apply to folders inside it.
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_XDIST")}
     with tempfile.TemporaryDirectory() as scratch:
         report, junit = Path(scratch, "report.json"), Path(scratch, "junit.xml")
         done = subprocess.run(
             [*command, f"--gpucheck-json={report}", f"--junitxml={junit}", *arguments],
             cwd=folder,
-            env={**os.environ, "COLUMNS": "200", **(env or {})},
+            env={**inherited, "COLUMNS": "200", **(env or {})},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
