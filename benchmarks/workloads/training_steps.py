@@ -46,7 +46,7 @@ def test_ten_steps(trainer, turn):
             trainer.step()
 
 
-# Wide enough for weights and gradients to pass the threshold of memory-leak, so that it must find their owner.
+# Wide enough for weights and gradients to pass the threshold of memory-leak, so that it seeks their owner.
 WIDE = {mlp: 512, transformer: 128}
 
 

@@ -12,7 +12,8 @@ def count_in_child(**env):
 
 def test_it():
     assert os.environ["CUDA_VISIBLE_DEVICES"] == ""
-    assert (torch.cuda.device_count(), count_in_child(), count_in_child(CUDA_VISIBLE_DEVICES="-1")) == (2, 2, 0)
+    assert torch.cuda.device_count() == count_in_child() == 2
+    assert count_in_child(CUDA_VISIBLE_DEVICES="-1") == 0
 """
 FORKS = """
 import os, torch

@@ -37,7 +37,9 @@ def run(tmp_path):
 
 
 def test_off_imports_no_torch(run):
-    outcome = run("import sys\ndef test_it(): assert not {'torch', 'z3'} & set(sys.modules)", "-Werror")
+    outcome = run(
+        "import sys\ndef test_it(): assert not {'torch', 'z3'} & set(sys.modules)", "-Werror", "-pno:asyncio"
+    )
     assert outcome.exit_code == 0
     assert "= gpucheck =" not in outcome.output
 

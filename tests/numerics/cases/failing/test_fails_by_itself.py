@@ -49,6 +49,7 @@ def test_switched_off_by_marker():
 
 @pytest.mark.gpucheck_ignore("nan", reason="the signal may come before the repair")
 def test_ctrl_c_is_not_swallowed():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
     for _ in range(10):
         timer = threading.Timer(0.005, os.kill, (os.getpid(), signal.SIGINT))
         with pytest.raises(KeyboardInterrupt):
