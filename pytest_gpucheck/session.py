@@ -7,6 +7,7 @@ import contextlib
 import difflib
 import json
 import os
+import re
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -107,7 +108,8 @@ def _only_directs(options: argparse.Namespace) -> bool:
     """Whether this is the controller of remote workers, whose machine needs neither GPU nor compiler."""
     specs = getattr(options, "tx", None) or ()
     distributes = getattr(options, "dist", "no") != "no" or getattr(options, "distload", False)
-    local = getattr(options, "numprocesses", None) or any("popen" in spec for spec in specs)
+    keys = {key for spec in specs for key in re.split(r"//|^\d+\*", spec)}  # As in 2*popen//python=python3.
+    local = getattr(options, "numprocesses", None) or "popen" in keys
     return bool(specs and distributes and not local and "PYTEST_XDIST_WORKER" not in os.environ)
 
 

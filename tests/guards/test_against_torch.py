@@ -44,6 +44,7 @@ def branching_function(seed):
 def check_seed(seed, graphs):
     """Returns the verdict's outcome, having confirmed it."""
     fn, condition, traced = branching_function(seed)
+    torch.compiler.reset()  # In torch 2.11, functions made by exec share one limit of recompiles.
     compiled = torch.compile(fn, backend="eager", dynamic=True, fullgraph=True)
     graphs.clear()
     try:

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -28,4 +29,6 @@ def outcome_of(folder, device):
     ],
 )
 def test_case_is_judged_as_labelled(folder, device, test, expected):
+    if "stream_inside" in test and device != "sim" and version("torch").startswith("2.11"):
+        pytest.skip("this version of Inductor runs a whole graph on one stream")
     assert_as_labelled(outcome_of(folder, device), test, expected)

@@ -73,6 +73,7 @@ def test_no_tensor_is_kept():
     assert storage.expired()
 
 
+@pytest.mark.gpucheck_ignore("nan", reason="torch 2.11 casts Inf to NaN in float8_e4m3fn")
 @pytest.mark.parametrize(
     "dtype", ["float64", "float32", "float16", "bfloat16", "float8_e5m2", "float8_e4m3fn", "complex64"]
 )
