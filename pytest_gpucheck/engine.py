@@ -31,12 +31,12 @@ def is_selected(check: type[Check], listed: Sequence[str]) -> bool:
     return selected
 
 
-def describe_fault(check: Check, error: BaseException) -> str:
+def describe_fault(check_name: str, error: BaseException) -> str:
     if isinstance(error, CannotStart):
         return str(error)
     frame = traceback.extract_tb(error.__traceback__)[-1]
     where = f"{Path(frame.filename).name}:{frame.lineno}"
-    return f"a fault in gpucheck's {check.name} check, not in the test: {error!r} at {where}"
+    return f"a fault in gpucheck's {check_name} check, not in the test: {error!r} at {where}"
 
 
 class Companion(Protocol):
@@ -109,7 +109,7 @@ class Engine:
                 check.begin_test(test)
                 self.active.append(check)
             except Exception as error:
-                self._faults.append(Unchecked(describe_fault(check, error), check.name, test.nodeid))
+                self._faults.append(Unchecked(describe_fault(check.name, error), check.name, test.nodeid))
         for companion in self.companions:
             companion.begin_test()
 
@@ -147,7 +147,7 @@ class Engine:
                 try:
                     phrase = check.summarize(Counter(counts.get(name, {})))
                 except Exception as error:
-                    phrase = describe_fault(check, error)
+                    phrase = describe_fault(check.name, error)
                 phrases += [f"{name}: {phrase}"] if phrase else []
         return phrases
 
@@ -168,7 +168,7 @@ class Engine:
                 self._started[check.name] = ""
                 self.running.add(self)
             except Exception as error:
-                self._started[check.name] = describe_fault(check, error)
+                self._started[check.name] = describe_fault(check.name, error)
         return self._started[check.name]
 
     def _gather(
@@ -179,7 +179,7 @@ class Engine:
             for result in method(*arguments):
                 results.append(self._label(result, check, nodeid))
         except Exception as error:
-            results.append(Unchecked(describe_fault(check, error), check.name, nodeid))
+            results.append(Unchecked(describe_fault(check.name, error), check.name, nodeid))
         return results
 
     def _label(self, result: Result, check: Check, nodeid: str) -> Result:

@@ -74,7 +74,7 @@ class Context(Check):
         results, inspector.results = inspector.results, []
         faults, inspector.faults = inspector.faults, []
         yield from results
-        yield from (Unchecked(describe_fault(self, error)) for error in faults)
+        yield from (Unchecked(describe_fault(self.name, error)) for error in faults)
 
     def summarize(self, counts: Mapping[str, int]) -> str:
         notes = sorted(name.removeprefix(options.NOTE) for name in counts if name.startswith(options.NOTE))

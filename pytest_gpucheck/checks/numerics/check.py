@@ -134,7 +134,9 @@ class Numerics(Check):
                 yield from self._watch_results(self._watcher)
             if self._screen and self._screening and self.selected:
                 yield from self._screen.take_results(self._errors())
-                yield from (Unchecked(describe_fault(self, error)) for error in self._screen.take_faults())
+                yield from (
+                    Unchecked(describe_fault(self.name, error)) for error in self._screen.take_faults()
+                )
         finally:
             self._watcher = self._dump = None
             if phase == "teardown":
@@ -194,7 +196,7 @@ class Numerics(Check):
         if self._dump:
             yield Count("dumped", self._dump.written)
         yield from map(Unchecked, sorted(watcher.problems))
-        yield from (Unchecked(describe_fault(self, error)) for error in watcher.faults)
+        yield from (Unchecked(describe_fault(self.name, error)) for error in watcher.faults)
 
     def _line_of_test(self, marked_with: Watchpoint | None = None) -> Location:
         """Where the test starts, or else the line of its decorator that sets the watchpoint."""

@@ -31,10 +31,9 @@ def fix(race: Race, names: Names, at: Location) -> str:
     is_torchs_own = stream and stream.handle and not stream.created
     if names.operator(race.earlier).startswith("c10d::") and is_torchs_own and race.rule != "reuse-race":
         return f"before {at}, call wait() on the work of the collective at {names.where(race.earlier.site)}"
-    if race.rule == "host-race":
-        source = names.expression(race.earlier.stream, at)
-        return f"before {at}, add {source}.synchronize(), or synchronize an event recorded after the copy"
     source = names.expression(race.earlier.stream, at)
+    if race.rule == "host-race":
+        return f"before {at}, add {source}.synchronize(), or synchronize an event recorded after the copy"
     if race.rule == "reuse-race":
         owner = names.expression(race.later.stream, at)
         return (

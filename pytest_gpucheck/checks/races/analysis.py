@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import functools
-import traceback
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,6 +12,7 @@ from pytest_gpucheck.checks.races import captures
 from pytest_gpucheck.checks.races.detector import Detector
 from pytest_gpucheck.checks.races.race import Race
 from pytest_gpucheck.device.events import FREE, HOST, KIND, ROW, Row
+from pytest_gpucheck.engine import describe_fault
 
 if TYPE_CHECKING:
     from pytest_gpucheck.device.tap import Tap
@@ -59,9 +58,7 @@ class Analysis:
     def fail(self, error: Exception) -> None:
         """After a lost wait, all that we reported would be in doubt."""
         self._broken = True
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        where = f"{Path(frame.filename).name}:{frame.lineno}"
-        self.note(f"a fault in gpucheck's races check, not in the test: {error!r} at {where}")
+        self.note(describe_fault("races", error))
 
     def note(self, problem: str) -> None:
         self._problems.add(problem)

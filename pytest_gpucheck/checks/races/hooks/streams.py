@@ -30,7 +30,7 @@ def install(watcher: Watcher, patches: Patches) -> None:
         __tracebackhide__ = True
         stream = original(*args, **kwargs)
         if "stream_id" not in kwargs:  # With it, the call only wraps a stream, as current_stream() does.
-            tap.native.name_stream(tap.native.stream_id(stream.device_index, stream.cuda_stream))
+            tap.native.name_stream(tap.stream_id(stream))
         return stream
 
     patches.wrap(torch.cuda.Event, "query", query_event)
