@@ -1,7 +1,9 @@
 """The recorder: SymPy's forms keep their meaning, and what torch compiles stays the same."""
 
+import collections
 import copy
 import itertools
+import linecache
 
 import pytest
 import sympy
@@ -10,11 +12,12 @@ from torch.export import Dim, export
 from torch.fx.experimental.sym_node import SymNode
 from torch.utils._sympy import functions as f
 
+from pytest_gpucheck.checks.guards.obligation import as_user_writes
 from pytest_gpucheck.checks.guards.recording import hooks
 from pytest_gpucheck.checks.guards.recording.recorder import Recorder
 from pytest_gpucheck.checks.guards.recording.sympy_forms import SympyForms
 from pytest_gpucheck.checks.guards.recording.trace import Trace
-from pytest_gpucheck.checks.guards.terms import Table, Unsupported, evaluate
+from pytest_gpucheck.checks.guards.terms import Table, Unsupported, evaluate, variables_in
 
 pytestmark = pytest.mark.gpucheck_ignore("unsound-guard")
 
@@ -115,3 +118,38 @@ def test_torch_that_lacks_a_hook_is_named(watched, monkeypatch):
     assert "does not support this version of torch" in recorder.broken
     assert "expect_true" in recorder.broken
     assert SymNode.add is add
+
+
+@torch.library.custom_op("gpucheck_tests::halved", mutates_args=())
+def halved(x: torch.Tensor) -> torch.Tensor:
+    return x[: len(x) // 2].clone()
+
+
+@halved.register_fake
+def _(x):
+    if x.size(0) % 2 == 0:  # In a custom operator.
+        return x.new_empty(x.size(0) // 2)
+    raise AssertionError
+
+
+class Operators(torch.nn.Module):
+    def forward(self, x, y):
+        x = x.unfold(0, 5, 1)  # In one of torch's operators.
+        y = y.unfold(0, 7, 1)  # In the next one.
+        return halved(x), y
+
+
+def test_decisions_inside_operators_get_the_line_of_each_call(watched):
+    recorder, graphs, _ = watched
+    recorder.start()
+    export(Operators(), (torch.ones(40), torch.ones(70)), dynamic_shapes=({0: Dim.DYNAMIC},) * 2)
+    obligation = graphs[0].obligation
+    inputs_by_comment = collections.defaultdict(set)
+    for goal in obligation.goals:
+        for file, line, _ in obligation.stacks[goal.stack][:1]:
+            names = [obligation.names[i] for i in variables_in(obligation.problem.terms, [goal.condition])]
+            comment = linecache.getline(file, line).partition("# ")[2].strip()
+            inputs_by_comment[comment].update(map(as_user_writes, names))
+    assert inputs_by_comment["In one of torch's operators."] == {"x.size(0)"}
+    assert inputs_by_comment["In the next one."] == {"y.size(0)"}
+    assert inputs_by_comment["In a custom operator."] == {"x.size(0)"}

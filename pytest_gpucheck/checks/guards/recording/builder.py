@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -19,8 +18,9 @@ from pytest_gpucheck.checks.guards.obligation import (
     Stack,
     Variable,
 )
+from pytest_gpucheck.checks.guards.recording.places import Place, user_frames
 from pytest_gpucheck.checks.guards.recording.sympy_forms import SympyForms
-from pytest_gpucheck.checks.guards.recording.trace import Place, Shadow, Trace, user_frames
+from pytest_gpucheck.checks.guards.recording.trace import Shadow, Trace
 from pytest_gpucheck.checks.guards.terms import Table, Unsupported
 
 Role = Literal["size", "stride", "number"]
@@ -138,30 +138,33 @@ class Builder:
         self.goals.setdefault(goal.condition, goal)
 
     def _shadow_term(self, root: Shadow) -> int:
+        known = self._shadows
         pending = [root]  # Not recursive: a loop in the user's code makes a long chain.
         while pending:
             shadow = pending[-1]
-            if shadow in self._shadows:
+            if shadow in known:
                 pending.pop()
-            elif missing := [operand for operand in shadow.operands if operand not in self._shadows]:
-                pending += missing
+            elif None in (operands := list(map(known.get, shadow.meaning[1:]))):
+                pending += shadow.meaning[1:]
             else:
-                self._shadows[shadow] = self._translate(shadow)
-        return self._shadows[root]
+                known[pending.pop()] = self._translate(shadow, operands)
+        return known[root]
 
-    def _translate(self, shadow: Shadow) -> int:
-        if not shadow.operation:
+    def _translate(self, shadow: Shadow, operands: list[Any]) -> int:
+        if not shadow.meaning:
             if not hasattr(shadow.simplified, "is_Symbol") and not isinstance(shadow.simplified, int | float):
                 raise Unsupported("the ragged size of a nested tensor")
             return self.forms.term(shadow.simplified)
-        operands = [self._shadows[operand] for operand in shadow.operands]
-        if shadow.operation == "sum":
+        if (operation := shadow.meaning[0]) == "sum":
             position = self.table.chain("add", operands)
         else:
-            position = self.table.add(shadow.operation, *operands)
-        with contextlib.suppress(Unsupported):  # A step is only a hint.
-            if (simplified := self.forms.term(shadow.simplified)) != position:
-                self._steps.setdefault(position, (simplified, self._stack(shadow.place)))
+            position = self.table.add(operation, *operands)
+        try:
+            simplified = self.forms.term(shadow.simplified)
+        except Unsupported:  # A step is only a hint.
+            return position
+        if simplified != position:
+            self._steps.setdefault(position, (simplified, self._stack(shadow.place)))
         return position
 
     def _stack(self, place: Place) -> int:

@@ -10,27 +10,21 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.sym_node import SymNode
 
 from pytest_gpucheck.checks.guards.graphs import Graph
 from pytest_gpucheck.checks.guards.obligation import Obligation
-from pytest_gpucheck.checks.guards.recording import compiled, exported
-from pytest_gpucheck.checks.guards.recording.trace import (
-    SHADOW,
-    SYMBOLIC,
-    Trace,
-    current_place,
-    outermost_file,
-    user_frames,
-)
+from pytest_gpucheck.checks.guards.recording import compiled, exported, places
+from pytest_gpucheck.checks.guards.recording.trace import SHADOW, SYMBOLIC, Trace
 from pytest_gpucheck.checks.guards.terms import MATH_FUNCTIONS, Unsupported
 from pytest_gpucheck.device.dynamo import never_compiled
 
 # What each method of SymNode means.
-_OPERATIONS = {
-    **{name: name for name in ("add", "sub", "mul", "mod", "lshift", "rshift", "abs", "neg", "round")},
-    **{name: name for name in ("eq", "ne", "lt", "le", "gt", "ge", "floor", "ceil", "trunc", "is_integer")},
-    **{f"sym_{name}": name for name in (*MATH_FUNCTIONS, "min", "max", "not", "ite")},
+_BINARY = {
+    **{name: name for name in ("add", "sub", "mul", "mod", "lshift", "rshift")},
+    **{name: name for name in ("eq", "ne", "lt", "le", "gt", "ge")},
+    **{f"sym_{name}": name for name in ("min", "max")},
     **{f"bitwise_{name}": f"bit{name}" for name in ("and", "or", "xor")},
     "int_floordiv": "floordiv",
     "int_truediv": "truediv",
@@ -39,6 +33,10 @@ _OPERATIONS = {
     "float_pow": "pow",
     "and_": "and",
     "or_": "or",
+}
+_OTHERS = {
+    **{name: name for name in ("abs", "neg", "round", "floor", "ceil", "trunc", "is_integer")},
+    **{f"sym_{name}": name for name in (*MATH_FUNCTIONS, "not", "ite")},
     "pos": "same",
     "sym_float": "to_float",
     "sym_int": "trunc",
@@ -74,11 +72,11 @@ class Hooks:
     def watch_shapes(self, shapes: Any) -> None:
         self._shapes = shapes
         setattr(SymNode, SHADOW, None)  # It stays: another recorder may be running.
-        for method, operation in {
-            **_OPERATIONS,
-            **({"xor": "ne"} if hasattr(SymNode, "xor") else {}),
-        }.items():
-            self._after_operation(method, operation)
+        _hide_from_dynamo(self._trace, Trace.shadow_of, Trace.operation)
+        for method, operation in (_BINARY | ({"xor": "ne"} if hasattr(SymNode, "xor") else {})).items():
+            self._after_binary(method, operation)
+        for method, operation in _OTHERS.items():
+            self._after(SymNode, method, self._observer_of(operation))
         self._after(SymNode, "sym_sum", self._summed)
         # These are rewritten before any SymNode sees them.
         self._after(torch.SymInt, "__round__", self._rounded)
@@ -93,6 +91,7 @@ class Hooks:
         self._after(shapes, "_static_eval_sym_bool", self._known_statically)
         for method in ("maybe_as_int", "maybe_as_float", "maybe_as_bool"):
             self._after_if_known(method)
+        self._replace(FakeTensorMode, "dispatch", places.sharing_one_place(FakeTensorMode.dispatch))
 
     def watch_graphs(self, output_graph: Any) -> None:
         original = output_graph.OutputGraph.call_user_compiler
@@ -145,30 +144,30 @@ class Hooks:
     # The next three run tens of thousands of times in a compile, mostly for what they have seen before.
     # They then make no call of their own.
 
-    def _after_operation(self, name: str, operation: str) -> None:
+    def _after_binary(self, name: str, operation: str) -> None:
         original = getattr(SymNode, name)
-        _hide_from_dynamo(self._computed)
 
-        def wrapper(*operands: Any, **options: Any) -> Any:
-            result = original(*operands, **options) if options else original(*operands)
+        def wrapper(left: Any, other: Any) -> Any:
+            result = original(left, other)
             # Under proxy tracing an operation runs twice, nested, and may return one of its operands.
-            if getattr(result, SHADOW, True) is not None:
+            if getattr(result, SHADOW, True) is not None or result is left or result is other:
                 return result
             try:
-                known = key = None
-                if len(operands) == 2 and type(operands[1]) is SymNode:
-                    a, b = operands
-                    if is_reflected := a.constant is not None:
-                        a, b = b, a
-                    other = b._gpucheck_shadow if b.constant is None else b.constant
-                    if (known := a._gpucheck_shadow) is not None and other is not None:
-                        key = name, is_reflected, b.pytype, other
-                        if key in known.results:
-                            result._gpucheck_shadow = known.results[key]
-                            return result
-                self._computed(operation, result, (*operands, *options.values()))
-                if known is not None and key and result._gpucheck_shadow:
-                    known.results[key] = result._gpucheck_shadow
+                if (env := result.shape_env) is not None and result.constant is None:
+                    latest_env, trace = self._latest
+                    if trace is None or latest_env() is not env:
+                        trace = self._trace(env)
+                    right = getattr(other, SHADOW, None)
+                    if right is None and type(other) is SymNode and type(other.constant) is int:
+                        right = trace.integers.get(other.constant)
+                    meaning = (
+                        operation,
+                        left._gpucheck_shadow or trace.shadow_of(left),
+                        right or trace.shadow_of(other),
+                    )
+                    result._gpucheck_shadow = trace.operations.get(meaning) or trace.operation(
+                        meaning, result._expr
+                    )
             except Exception as error:
                 self._complain(_describe(error))
             return result
@@ -214,7 +213,7 @@ class Hooks:
         if (trace := self._traces.get(env)) is None:
             trace = self._traces[env] = Trace()
             # Torch takes the first frame outside these files for the user's, in messages and for asserts.
-            self._shapes.uninteresting_files().add(__file__)
+            self._shapes.uninteresting_files().update((__file__, places.__file__))
         self._latest = weakref.ref(env), trace
         return trace
 
@@ -222,20 +221,27 @@ class Hooks:
         self._latest = None, None
         return self._traces.pop(env, None) or Trace()
 
+    def _observer_of(self, operation: str) -> Callable[..., None]:
+        def observe(result: Any, *operands: Any, **options: Any) -> None:
+            self._computed(operation, result, (*operands, *options.values()))
+
+        return observe
+
     def _computed(self, operation: str, node: Any, operands: Sequence[Any]) -> None:
-        if node.shape_env is not None and node.constant is None and node not in operands:
+        if getattr(node, SHADOW, True) is not None or node in operands:
+            return
+        if node.shape_env is not None and node.constant is None:
             trace = self._trace(node.shape_env)
-            shadows = tuple([trace.shadow_of(operand) for operand in operands if operand is not None])
-            node._gpucheck_shadow = trace.operation(operation, shadows, node._expr)
+            shadows = [trace.shadow_of(operand) for operand in operands if operand is not None]
+            node._gpucheck_shadow = trace.operation((operation, *shadows), node._expr)
 
     def _summed(self, result: Any, _: Any, args: Sequence[Any]) -> None:
-        if type(result) is SymNode and result._gpucheck_shadow is None:  # type: ignore[attr-defined]
-            self._computed("sum", result, args)
+        self._computed("sum", result, args)
 
     def _rewritten(self, operation: str, result: Any, *operands: Any) -> None:
         trace = self._trace(result.node.shape_env)
-        shadows = tuple(trace.shadow_of(o.node if isinstance(o, SYMBOLIC) else o) for o in operands)
-        result.node._gpucheck_shadow = trace.operation(operation, shadows, result.node._expr)
+        shadows = [trace.shadow_of(o.node if isinstance(o, SYMBOLIC) else o) for o in operands]
+        result.node._gpucheck_shadow = trace.operation((operation, *shadows), result.node._expr)
 
     def _floor_divided(self, result: Any, dividend: Any, divisor: Any) -> None:
         if isinstance(result, torch.SymFloat):
@@ -253,7 +259,9 @@ class Hooks:
         return result
 
     def _read_from_data(self, value: Any, env: Any, *args: Any, **kwargs: Any) -> None:
-        self._trace(env).from_data.update(dict.fromkeys(value.node._expr.free_symbols, current_place()))
+        self._trace(env).from_data.update(
+            dict.fromkeys(value.node._expr.free_symbols, places.current_place())
+        )
 
     def _decided(self, outcome: Any, node: Any, *location: Any, **named: Any) -> None:
         env = node.shape_env
@@ -309,10 +317,8 @@ class Hooks:
         if env is None or output.export:  # Guards loaded from a file, or a stage of an export.
             return
         code = builder.f_code
-        home = user_frames(((code.co_filename, code.co_firstlineno, code.co_name),))
-        graph = Graph(
-            "compile", code, [*home, *user_frames(current_place(near=sys.maxsize))], importer=outermost_file()
-        )
+        home = places.user_frames(((code.co_filename, code.co_firstlineno, code.co_name),))
+        graph = Graph("compile", code, [*home, *places.current_stack()], importer=places.outermost_file())
         trace = self._finished_trace(env)
         shape_guards = [guard for guard in guards if guard.create_fn_name() == "SHAPE_ENV"]
         graph.inputs = functools.partial(compiled.inputs_of, env)
@@ -327,7 +333,7 @@ class Hooks:
         self._deliver(graph)
 
     def _exported(self, program: Any, *args: Any, **kwargs: Any) -> None:
-        graph = Graph("export", None, user_frames(current_place(near=sys.maxsize)), importer=outermost_file())
+        graph = Graph("export", None, places.current_stack(), importer=places.outermost_file())
         env = exported.shape_env_of(program)
         if env is not None and env.var_to_range:
             trace = self._finished_trace(env)
@@ -347,5 +353,6 @@ def _is_fallback(outcome: Any, options: dict[str, Any]) -> bool:
     return fallback is not None and bool(outcome) == fallback
 
 
-def _hide_from_dynamo(function: Any) -> None:
-    never_compiled(getattr(function, "__func__", function), callees=True)
+def _hide_from_dynamo(*functions: Any) -> None:
+    for function in functions:
+        never_compiled(getattr(function, "__func__", function), callees=True)
