@@ -101,15 +101,15 @@ def _try_tap(run: Run) -> None:
 
 def _try_listener() -> None:
     torch = import_torch()
-    from pytest_gpucheck.checks.context.recorder import load_listener
+    from pytest_gpucheck.checks.context import extension
 
     heard: list[bool] = []
-    load_listener()(torch._C._set_grad_enabled, lambda: heard.append(torch.is_grad_enabled()))
+    extension.load("listen").listen(torch._C._set_grad_enabled, lambda: heard.append(torch.is_grad_enabled()))
     try:
         with torch.no_grad():
             pass
     finally:
-        load_listener()(torch._C._set_grad_enabled, None)
+        extension.load("listen").listen(torch._C._set_grad_enabled, None)
     require(heard[:1] == [False], "leaks will be blamed on whole tests, with no line")
 
 

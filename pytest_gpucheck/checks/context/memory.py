@@ -3,27 +3,25 @@
 from __future__ import annotations
 
 import gc
-import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
-from pytest_gpucheck.checks.context.holders import Holders, Walk, gradient_blocks
+from pytest_gpucheck.checks.context import ownership
+from pytest_gpucheck.checks.context.holders import Holders, Walk
 from pytest_gpucheck.device.tap import LiveBlock, Tap
 from pytest_gpucheck.findings import Evidence, Finding, Location
 from pytest_gpucheck.sources import Sources
 
-_QUICK_WALK = 20_000  # Objects. A fixture may hold a whole data set.
-_NO_BLOCK = -1  # A walk that looks for it too does not stop early.
 Blocks = dict[int, LiveBlock]  # By address.
 
 
 class Holdings(NamedTuple):
-    requested: Sequence[Any]  # The values of the wider fixtures that the test uses: the likeliest owners.
-    owners: Sequence[Any]  # All that may keep what it likes.
-    held_by_pytest: Sequence[Any]  # Until after the test.
+    requested: list[Any]  # The values of the wider fixtures that the test uses: the likeliest owners.
+    owners: list[Any]  # All that may keep what it likes.
+    held_by_pytest: list[Any]  # Until after the test.
 
 
 def size_text(size: int) -> str:
@@ -39,18 +37,7 @@ def _total(blocks: Blocks) -> int:
 
 def _discount(blocks: Blocks, addresses: Iterable[int]) -> None:
     for address in addresses:
-        del blocks[address]
-
-
-def _only_held_by(values: Sequence[Any], blocks: Blocks) -> set[int]:
-    """The blocks that will go when pytest drops its one reference to each value."""
-    walk = Walk(values)
-    reached = set(walk.find({*blocks, _NO_BLOCK}, _QUICK_WALK))
-    return (
-        reached - Walk(walk.held_from_outside(references_to_roots=2)).find(reached).keys()
-        if reached
-        else reached
-    )
+        blocks.pop(address, None)
 
 
 class Memory:
@@ -58,41 +45,32 @@ class Memory:
         self._tap, self._sources, self._threshold = tap, sources, threshold
         self._since = 0
         self._of_fixtures: list[range] = []
-        # Most tests that share a model leave only its gradients, which these lead to without a walk.
-        self._shared_models: list[weakref.ref[torch.nn.Module]] = []
 
     def begin(self) -> None:
         self._since, self._of_fixtures = self._tap.now(), []
 
-    def now(self) -> int:
-        return self._tap.now()
-
     def leave_out(self, since: int) -> None:
         """What has been allocated since then belongs to a wider fixture."""
         self._of_fixtures.append(range(since, self._tap.now()))
-        self._shared_models = []
 
     def judge(self, holdings: Callable[[], Holdings], test: Callable[[], Location]) -> list[Finding]:
         """From cheap to costly, so that a test that leaks nothing hardly ever pays for a full collection."""
         blocks = self._new_blocks()
-        if self._shared_models and self._may_be_large(blocks):
-            _discount(blocks, gradient_blocks(model() for model in self._shared_models) & blocks.keys())
         if not self._may_be_large(blocks):
             return []
         requested, owners, held_by_pytest = holdings()
-        _discount(blocks, _only_held_by(held_by_pytest, blocks))
-        for value in requested:  # One by one, so that a data set in one does not use up the others' share.
-            if blocks and (found := set((walk := Walk([value])).find({*blocks, _NO_BLOCK}, _QUICK_WALK))):
-                _discount(blocks, found)
-                self._shared_models = list(map(weakref.ref, walk.modules()))
-        owned = Walk(owners)
-        _discount(blocks, owned.find(blocks, _QUICK_WALK))
+        _discount(blocks, ownership.only_held_by(held_by_pytest))
+        # One by one, so that a data set in one does not use up the others' share.
+        for values in (*([value] for value in requested), owners):
+            if not self._may_be_large(blocks):
+                return []
+            _discount(blocks, ownership.reached_from(values))
         if blocks and not self._tap.sees_operators:
             blocks = self._with_sizes(blocks)
         for step in (
             lambda: self._garbage(blocks, 1),
             lambda: self._garbage(blocks, 2),
-            lambda: owned.find(blocks),
+            lambda: Walk(owners).find(blocks),
         ):
             if _total(blocks) < self._threshold:
                 return []

@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib.util
 import os
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from types import BuiltinFunctionType, FrameType
 from typing import Any, cast
 
 import torch
 
 from pytest_gpucheck.check import CannotStart
+from pytest_gpucheck.checks.context import extension
 from pytest_gpucheck.checks.context.changes import Change, History, Site, Snapshot, Switch
 from pytest_gpucheck.device import simulator
-from pytest_gpucheck.device.build import build, torch_folder
+from pytest_gpucheck.device.build import torch_folder
 from pytest_gpucheck.device.dynamo import never_compiled
 from pytest_gpucheck.device.unobserved import unobserved
 from pytest_gpucheck.sources import origin_of
@@ -26,14 +25,6 @@ from pytest_gpucheck.sources import origin_of
 _TORCH = str(torch_folder()) + os.sep
 _USER_FRAMES = 6
 _FRAMES_TO_EXIT = 7  # From a setter to the `__exit__` that called it, through torch's wrappers.
-
-
-@functools.cache
-def load_listener() -> Any:
-    library = build("listener", Path(__file__).with_name("native"))
-    spec = importlib.util.spec_from_file_location("gpucheck_listen", library)
-    assert spec is not None
-    return importlib.util.module_from_spec(spec).listen
 
 
 def _builtin(dotted: str) -> BuiltinFunctionType | None:
@@ -75,7 +66,7 @@ class Recorder:
     def listening(self) -> Iterator[None]:
         by_function: dict[BuiltinFunctionType, list[Switch]] = {}
         try:
-            listen = load_listener()
+            listen = extension.load("listen").listen
         except CannotStart:  # With no compiler leaks are still found, and blamed on the test as a whole.
             yield
             return

@@ -105,7 +105,9 @@ class Scope:
             )  # They hold the variables of a fixture that yields.
         for base in getattr(getattr(self._item, "cls", None), "__mro__", ())[:-1]:
             owners += vars(base).values()
-        return Holdings(requested, owners, [*own, getattr(self._item, "_instance", None)])
+        if (instance := getattr(self._item, "_instance", None)) is not None:
+            own += instance, getattr(self._item, "_obj", None)  # The test is a method bound to it.
+        return Holdings(requested, owners, own)
 
 
 def _is_our_verdict(error: BaseException) -> bool:

@@ -142,3 +142,46 @@ def test_ok_logs_mocks_and_caught_errors_let_go(caplog):
 def test_ok_out_of_memory_is_not_sticky():
     with pytest.raises(torch.OutOfMemoryError):
         torch.empty(1 << 40, device="cuda")
+
+
+@pytest.fixture
+def own_model():
+    return nn.Linear(1024, 512, bias=False, device="cuda")  # expect: memory-leak
+
+
+def test_bug_state_dict_keeps_a_function_fixtures_weights(own_model):
+    REGISTRY["best"] = own_model.state_dict()
+
+
+@pytest.fixture
+def trained_model():
+    return nn.Linear(1024, 512, bias=False, device="cuda")  # expect: memory-leak
+
+
+def test_bug_loss_keeps_a_function_fixtures_weights(trained_model):
+    HISTORY.append(loss := trained_model(torch.ones(2, 1024, device="cuda")).sum())
+    loss.backward()
+    trained_model.zero_grad()
+
+
+@pytest.fixture
+def own_weight():
+    return torch.ones(1 << 19, device="cuda", requires_grad=True)
+
+
+def test_bug_gradient_of_a_function_fixture_is_kept(own_weight):
+    own_weight.grad = torch.ones_like(own_weight)  # expect: memory-leak
+    REGISTRY["gradient"] = own_weight.grad
+
+
+@pytest.fixture
+def view_and_closure(own_weight):
+    return torch.ones(1 << 19, device="cuda").view(-1, 2)[1:], lambda: own_weight
+
+
+class TestHeldByPytestAlone:
+    @pytest.mark.parametrize("turn", range(3))
+    def test_ok_views_closures_and_attributes_need_no_collection(self, view_and_closure, collections, turn):
+        self.batch = torch.ones(1 << 19, device="cuda")
+        collections.append(gc.get_stats()[-1]["collections"])
+        assert turn == 0 or collections[-1] == collections[-2]
