@@ -36,8 +36,8 @@ def _total(blocks: Blocks) -> int:
 
 
 def _discount(blocks: Blocks, addresses: Iterable[int]) -> None:
-    for address in addresses:
-        blocks.pop(address, None)
+    for address in blocks.keys() & addresses:
+        del blocks[address]
 
 
 class Memory:
@@ -60,12 +60,14 @@ class Memory:
             return []
         requested, owners, held_by_pytest = holdings()
         _discount(blocks, ownership.only_held_by(held_by_pytest))
+        if not self._may_be_large(blocks):
+            return []
         # One by one, so that a data set in one does not use up the others' share.
         for values in (*([value] for value in requested), owners):
+            _discount(blocks, ownership.reached_from(values))
             if not self._may_be_large(blocks):
                 return []
-            _discount(blocks, ownership.reached_from(values))
-        if blocks and not self._tap.sees_operators:
+        if not self._tap.sees_operators:
             blocks = self._with_sizes(blocks)
         for step in (
             lambda: self._garbage(blocks, 1),
@@ -89,7 +91,8 @@ class Memory:
         for ticks in self._of_fixtures:
             blocks = [block for block in blocks if block.tick not in ticks]
         # Where the tap sees operators, a block that no tensor has shown is a library's workspace.
-        return {block.address: block for block in blocks if block.size or not self._tap.sees_operators}
+        has_sizes = self._tap.sees_operators
+        return {block.address: block for block in blocks if block.size or not has_sizes}
 
     def _may_be_large(self, blocks: Blocks) -> bool:
         return _total(blocks) >= self._threshold if self._tap.sees_operators else bool(blocks)

@@ -35,6 +35,10 @@ class LiveBlock(NamedTuple):
     site: int
 
 
+# Unlike the constructor, it runs no Python code. A test with a model leaves hundreds of blocks.
+_as_live_block: Callable[[tuple[int, ...]], LiveBlock] = functools.partial(tuple.__new__, LiveBlock)
+
+
 class Tap:
     def __init__(self) -> None:
         self.native = native.load()
@@ -177,8 +181,9 @@ class Tap:
     def live_blocks(self, since: int = 0) -> list[LiveBlock]:
         """The blocks of device memory allocated after the tick `since`, except our own."""
         numbers = native.Numbers()
-        count, width = self.native.live_blocks(since, numbers), len(LiveBlock._fields)
-        return [LiveBlock(*numbers[start : start + width]) for start in range(0, count, width)]
+        count = self.native.live_blocks(since, numbers)
+        rows = zip(*[iter(numbers[:count])] * len(LiveBlock._fields), strict=True)
+        return list(map(_as_live_block, rows))
 
     def frames(self, site: int) -> Iterator[tuple[str, int, str]]:
         file, function, index = ctypes.c_wchar_p(), ctypes.c_wchar_p(), 0
