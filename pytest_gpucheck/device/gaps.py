@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable
+from subprocess import CalledProcessError
 
 _PREFIX = "gpucheck's simulated GPU does not support "
 _RAW_CUDA = "code that calls CUDA itself, such as a compiled extension"
@@ -61,6 +62,8 @@ def behind(error: BaseException | None) -> str | None:
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
+        if isinstance(error, CalledProcessError | FileNotFoundError) and "nvidia-smi" in str(error):
+            return message("this use of nvidia-smi")
         for text in error.args:
             if isinstance(text, str) and (match := re.search(re.escape(_PREFIX) + ".*", text)):
                 return match[0]

@@ -48,6 +48,7 @@ def test_program_passes_and_is_checked(outcome, program):
         ("test_jiterator", "skipped", "does not support jiterator kernels"),
         ("test_cudnn", "skipped", "aten::cudnn_grid_sampler, which has no CPU kernel"),
         ("test_utilization", "skipped", "does not support torch.cuda.utilization"),
+        ("test_temperature", "skipped", "does not support this use of nvidia-smi"),
         ("test_ahead_of_time", "skipped", "does not support AOTInductor"),
         ("test_in_backward", "skipped", "does not support sparse tensors"),
         ("test_extension", "skipped", "code that calls CUDA itself"),

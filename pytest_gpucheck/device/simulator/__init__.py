@@ -20,12 +20,13 @@ def install(devices: int, memory_bytes: int) -> None:
     if _description is None:
         from pytest_gpucheck.device.versions import import_torch
 
-        torch = import_torch()
+        torch, visible = import_torch(), devices
         if _VISIBLE in os.environ and os.environ[_VISIBLE] != os.environ.get(_IGNORED):
-            devices = min(devices, len(torch.cuda._parse_visible_devices()))
-        from pytest_gpucheck.device.simulator.startup import start
+            visible = min(devices, len(torch.cuda._parse_visible_devices()))
+        from pytest_gpucheck.device.simulator.startup import offer_nvidia_smi, start
 
-        _description = start(devices, memory_bytes)
+        _description = start(visible, memory_bytes)
+        offer_nvidia_smi(devices, memory_bytes)  # Like the real one, it lists hidden GPUs too.
 
 
 def is_installed() -> bool:

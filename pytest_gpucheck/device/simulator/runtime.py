@@ -165,8 +165,12 @@ def _claim_cudnn() -> None:
     replace(cudnn.m, "is_acceptable", lambda tensor: False)
 
 
+def properties_of(devices: int, memory_bytes: int) -> list[DeviceProperties]:
+    return [DeviceProperties(memory_bytes, uuid.UUID(int=index + 1), index) for index in range(devices)]
+
+
 def install(devices: int, memory_bytes: int) -> None:
-    properties = [DeviceProperties(memory_bytes, uuid.UUID(int=index + 1), index) for index in range(devices)]
+    properties = properties_of(devices, memory_bytes)
     if not C._has_cuda:
         _pose_as_cuda_build()
     major, minor = (int(part) for part in str(torch.version.cuda).split(".")[:2])

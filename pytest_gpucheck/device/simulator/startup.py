@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 from types import ModuleType
 
 import torch
 
 from pytest_gpucheck.check import CannotStart
 from pytest_gpucheck.device import gaps
+from pytest_gpucheck.device.build import cache_folder
 from pytest_gpucheck.device.simulator import (
     attention,
     comm,
@@ -18,6 +20,7 @@ from pytest_gpucheck.device.simulator import (
     history,
     limits,
     memory,
+    nvidia_smi,
     operators,
     patching,
     runtime,
@@ -61,6 +64,22 @@ def start(devices: int, memory_bytes: int) -> str:
     atexit.register(native.drain_autograd_threads)
     size = f"{memory_bytes / (1 << 30):.3g} GiB" if memory_bytes >= 1 << 30 else f"{memory_bytes >> 20} MiB"
     return f"{devices} simulated GPU{'s' * (devices != 1)} of {size} (aot_eager stands in for Inductor)"
+
+
+def offer_nvidia_smi(devices: int, memory_bytes: int) -> None:
+    gpus = [
+        {
+            "index": str(index),
+            "count": str(devices),
+            "name": gpu.name,
+            "uuid": f"GPU-{gpu.uuid}",
+            "compute_cap": f"{gpu.major}.{gpu.minor}",
+            "memory.total": str(gpu.total_memory >> 20),
+        }
+        for index, gpu in enumerate(runtime.properties_of(devices, memory_bytes))
+    ]
+    with contextlib.suppress(OSError):  # With a read-only cache, a test that needs it is not checked.
+        nvidia_smi.put_on_path(gpus, cache_folder())
 
 
 def _interpret_triton(module: ModuleType) -> None:

@@ -1,4 +1,5 @@
 import contextlib
+import subprocess
 
 import pytest
 import torch
@@ -55,3 +56,7 @@ def test_listed():
 def test_hard_coded_numbers():
     torch.manual_seed(0)
     assert torch.rand(1, device="cuda").item() == pytest.approx(0.3990, abs=1e-4)
+
+
+def test_temperature():
+    subprocess.check_output(["nvidia-smi", "--query-gpu=temperature.gpu", "--format=csv"])

@@ -1,3 +1,4 @@
+import subprocess
 import threading
 
 import pytest
@@ -203,3 +204,17 @@ def test_flags_and_annotations():
         assert torch.backends.cudnn.benchmark and torch.backends.cudnn.version() > 90000
         torch.backends.cuda.cufft_plan_cache.clear()
     assert "simulated" in torch.__config__.show()
+
+
+def test_nvidia_smi_lists_the_devices():
+    def ask(*arguments):
+        return subprocess.check_output(["nvidia-smi", *arguments], text=True).splitlines()
+
+    second = torch.cuda.get_device_properties(1)
+    assert ask("--list-gpus")[1:] == [f"GPU 1: {second.name} (UUID: GPU-{second.uuid})"]
+    assert ask("--query-gpu=index,memory.total", "--format=csv") == [
+        "index, memory.total [MiB]",
+        "0, 2048 MiB",
+        "1, 2048 MiB",
+    ]
+    assert ask("-i", "1", "--query-gpu=count,memory.total", "--format=csv,noheader,nounits") == ["2, 2048"]
