@@ -61,12 +61,14 @@ class Runner:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
+        __tracebackhide__ = True
         attempt = self._attempt = _Attempt(Test(item.nodeid, item), Judge(self.policy))
         self.engine.begin_test(attempt.test)
         return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_call(self) -> Generator[None]:
+        __tracebackhide__ = True
         if not (attempt := self._attempt):
             return (yield)
         attempt.called = attempt.in_call = True

@@ -8,15 +8,18 @@ from subprocess import CalledProcessError
 
 _PREFIX = "gpucheck's simulated GPU does not support "
 _RAW_CUDA = "code that calls CUDA itself, such as a compiled extension"
-# What code that goes round the simulator runs into.
+# What code that goes round the simulator runs into, as regular expressions.
 _SYMPTOMS = {
     "Found no NVIDIA driver": _RAW_CUDA,
     "CUDA driver version is insufficient": _RAW_CUDA,
     "no CUDA-capable device is detected": _RAW_CUDA,
     "libcuda.so.1: cannot open": _RAW_CUDA,
     "libc10_cuda.so: cannot open": _RAW_CUDA,
-    "cannot find -lc10_cuda": _RAW_CUDA,
-    "CUDA_HOME environment variable is not set": _RAW_CUDA,
+    "CUDA_HOME (environment variable is not set|does not exist)": _RAW_CUDA,
+    # An extension that is built during the test, on a machine with no CUDA toolkit or only a part of one.
+    "cannot find -l(c10_cuda|torch_cuda|cuda|cublas|curand|cusparse|cufft|cudnn|nvrtc|nccl)": _RAW_CUDA,
+    r"fatal error: (cuda\w*|cublas\w*|curand\w*|cusparse|cufft|cudnn|nccl)\.h: No such file": _RAW_CUDA,
+    r"nvcc: (command )?not found|nvcc: No such file": _RAW_CUDA,
     "NVML Shared Library Not Found": "NVML",
     "Unable to handle autograd's threading": "backward() in a forked child after one in its parent",
 }
@@ -68,7 +71,7 @@ def behind(error: BaseException | None) -> str | None:
             if isinstance(text, str) and (match := re.search(re.escape(_PREFIX) + ".*", text)):
                 return match[0]
             for symptom, feature in _SYMPTOMS.items():
-                if isinstance(text, str) and symptom in text:
+                if isinstance(text, str) and re.search(symptom, text):
                     return message(feature)
         error = error.__cause__ or error.__context__
     return None

@@ -1,7 +1,7 @@
 """Living with pytest's own features and with other plugins."""
 
 import pytest
-from projects import TOY_ARGUMENTS, ToyProject, named
+from projects import TOY_ARGUMENTS, Project, ToyProject, named
 
 OUTCOMES = """
 import unittest
@@ -167,3 +167,13 @@ def test_last_failed_reruns_tests_with_findings(tmp_path):
     command = ("-m", "pytest", "-ppytest_gpucheck.plugin", *TOY_ARGUMENTS, "--lf")
     project.python(*command)
     assert "2 tests checked, 0 not checked, 2 errors" in project.python(*command).stdout
+
+
+def test_our_hooks_stay_out_of_a_traceback(tmp_path):
+    """Pytest cuts a traceback at the test's function, which a conftest that runs tests itself leaves out."""
+    project = Project(tmp_path)
+    project.write("conftest.py", "def pytest_runtest_call():\n    raise OSError('from a rank')\n")
+    project.write("test_it.py", "def test_it(): pass\n")
+    output = project.pytest("--gpucheck", "--gpucheck-checks=guards", "--tb=short").output
+    assert "conftest.py:2: in pytest_runtest_call" in output
+    assert output.count("in pytest_runtest_call") == 1

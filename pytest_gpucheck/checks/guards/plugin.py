@@ -185,6 +185,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
     """A marked test that skips or fails before it compiles has not broken its claim."""
+    __tracebackhide__ = True
     result = yield
     if item.get_closest_marker(MARKER):
         item.stash[_RAN_TO_ITS_END] = True

@@ -73,6 +73,7 @@ def pytest_runtest_setup(item: pytest.Item) -> Generator[None]:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
+    __tracebackhide__ = True
     yield
     if (check := _active(item)) and (problems := check.close_watcher()):
         pytest.fail("\n".join(f"gpucheck: usage error: {problem}" for problem in problems), pytrace=False)

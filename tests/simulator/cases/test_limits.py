@@ -35,8 +35,18 @@ def test_in_backward():
     torch.nn.Embedding(4, 2, sparse=True).cuda()(torch.tensor([1], device="cuda")).sum().backward()
 
 
-def test_extension():
-    raise RuntimeError("CUDA error: CUDA driver version is insufficient for CUDA runtime version")
+@pytest.mark.parametrize(
+    "error",
+    [
+        "CUDA error: CUDA driver version is insufficient for CUDA runtime version",
+        "Error building extension 'adam': /usr/bin/ld: cannot find -lcurand: No such file or directory",
+        "Error building extension 'adam': adam.h:9:10: fatal error: cuda_fp16.h: No such file or directory",
+        "Error building extension 'adam': /bin/sh: 1: /usr/local/cuda/bin/nvcc: not found",
+    ],
+    ids=["driver", "library", "header", "compiler"],
+)
+def test_extension(error):
+    raise RuntimeError(error)
 
 
 def test_caught():
