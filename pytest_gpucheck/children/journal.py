@@ -49,6 +49,10 @@ def make_folder() -> Path:
     return folder
 
 
+def note_stranger(folder: Path, pid: int, why: str) -> None:
+    (folder / "strangers" / str(pid)).symlink_to(why)
+
+
 def take_strangers(folder: Path) -> Iterator[str]:
     for link in (folder / "strangers").iterdir():
         yield os.readlink(link)  # noqa: PTH115  # It is text, not a path.

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from pytest_gpucheck.children import journal
+from pytest_gpucheck.children import isolated, journal
 
 VARIABLE = "GPUCHECK_CHILDREN"
 _STARTUP = str(Path(__file__).with_name("startup"))
@@ -84,6 +84,9 @@ def children_report_to(folder: Path) -> Iterator[None]:
             if any(env.get(name) != value for name, value in ours.items()):
                 kwargs["env"] = {**env, **ours}
         original(process, *args, **kwargs)
+        if why := isolated.why_out_of_reach(command, kwargs.get("cwd")):
+            with contextlib.suppress(OSError):
+                journal.note_stranger(folder, process.pid, why)
 
     def spawn(original: Any, *args: Any, **kwargs: Any) -> Any:
         with _environment(_variables(os.environ, folder)):

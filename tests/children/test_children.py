@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from harness import DEVICES, assert_as_labelled, labelled_tests, run_pytest
 
+from pytest_gpucheck.children.isolated import why_out_of_reach
+
 CASES = Path(__file__).with_name("cases")
 LINE = next(
     n for n, line in enumerate((CASES / "workers.py").read_text().splitlines(), 1) if "# The race" in line
@@ -146,3 +148,26 @@ def test_gpucheck_run_follows_children(pytester):
         sys.executable, "-m", "pytest_gpucheck", "run", "--device=sim", "--checks=races", "script.py"
     )
     assert result.ret == 1 and "in child grandchild" in result.stderr.str()
+
+
+def test_an_isolated_child_that_uses_torch_is_not_checked(simulated):
+    assert simulated.outcomes["test_simulated.py::test_isolated"] == "passed"
+    assert "(Python was started with -I)" in simulated.unchecked("test_isolated")[0]
+
+
+@pytest.mark.parametrize(
+    ("command", "why"),
+    [
+        ([sys.executable, "-W", "ignore", "-uE", "workers.py"], "Python was started with -E"),
+        (["python3.12", "-Im", "torch.distributed.run"], "Python was started with -I"),
+        ("cd . && PYTHONPATH=src python workers.py", "its command replaces PYTHONPATH"),
+        (["env", "PYTHONPATH=src", "torchrun", "missing.py"], "its command replaces PYTHONPATH"),
+        ("PYTHONPATH=src:$PYTHONPATH python workers.py", ""),
+        (["python", "workers.py", "-I"], ""),
+        (["python", "-m", "torch.distributed.run", "-E"], ""),
+        (["python", "-Im", "pip", "install", "torch"], ""),
+        (["g++", "-I", "include", "workers.py"], ""),
+    ],
+)
+def test_commands_that_are_out_of_reach(command, why):
+    assert why_out_of_reach(command, CASES) == why

@@ -90,3 +90,7 @@ def test_race_before_a_fork():
 
 def test_killed_after_the_parent_used_the_gpu():
     run(workers.die)
+
+
+def test_isolated():
+    subprocess.run([sys.executable, "-I", "-c", "if False: import torch"], check=True)
