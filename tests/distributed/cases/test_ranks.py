@@ -232,3 +232,50 @@ def in_subgroups(rank):
 
 def test_ok_subgroups(four_ranks):
     assert four_ranks(in_subgroups) == [(10, 20), (10, 40), (50, 20), (50, 40)]
+
+
+def replayed_collectives(rank, async_op):
+    values, gathered, theirs = of_rank(rank), torch.full((16,), 7.0, device="cuda"), of_rank(0)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        finish(dist.all_reduce(total := values * 2, async_op=async_op))
+        finish(dist.all_gather_into_tensor(gathered, values + 1, async_op=async_op))
+        exchange = [dist.P2POp(dist.irecv, theirs, 1 - rank), dist.P2POp(dist.isend, values, 1 - rank)]
+        for work in dist.batch_isend_irecv(exchange):
+            work.wait()
+        result = total + theirs
+    assert gathered.tolist() == [7] * 16  # A capture computes nothing.
+    for step in range(3):
+        everyone = [of_rank(other) + step for other in range(2)]
+        values.copy_(everyone[rank])
+        graph.replay()
+        assert torch.equal(result, 2 * sum(everyone) + everyone[1 - rank])
+        assert torch.equal(gathered, torch.cat(everyone) + 1)
+
+
+@pytest.mark.parametrize("async_op", [False, True])
+def test_ok_collectives_in_a_graph(two_ranks, async_op):
+    two_ranks(replayed_collectives, async_op)
+
+
+def replayed_training_step(rank):
+    torch.manual_seed(0)
+    side, layer = torch.cuda.Stream(), torch.nn.Linear(8, 1, bias=False, device="cuda")
+    batch = of_rank(rank)
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        model = torch.nn.parallel.DistributedDataParallel(layer)
+        for _ in range(11):  # As torch's manual asks, since DDP times its first steps.
+            model.zero_grad()
+            model(batch).sum().backward()
+    torch.cuda.current_stream().wait_stream(side)
+    model.zero_grad()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=side):
+        model(batch).sum().backward()
+    batch += 1
+    graph.replay()
+    assert torch.equal(layer.weight.grad[0], (of_rank(0) + of_rank(1)) / 2 + 1)
+
+
+def test_ok_ddp_in_a_graph(two_ranks):
+    two_ranks(replayed_training_step)

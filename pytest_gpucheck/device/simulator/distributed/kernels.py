@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from pytest_gpucheck.device.gaps import NotSimulated
-from pytest_gpucheck.device.simulator.distributed import collectives, host, lanes
+from pytest_gpucheck.device.simulator.distributed import captured, collectives, host, lanes
 from pytest_gpucheck.device.simulator.distributed.backend import ProcessGroupNCCL, backend_of, group_around
 from pytest_gpucheck.device.simulator.distributed.bindings import c10d
 from pytest_gpucheck.device.simulator.distributed.lanes import Lane, Work
@@ -56,10 +56,13 @@ def _on_nccl(call: Call, backend: ProcessGroupNCCL) -> Work:
     lane, current = backend.lane(call.device, peer), cuda.current_stream(call.device)
     if is_async := arguments.get("async_op", True):
         lane.follow_caller()
-    begin = functools.partial(
-        function, backend.transport, *(arguments[name] for name in _parameters(function))
-    )
-    transfer = lane.queue(begin, call.tensors, call.outputs)
+    begin = functools.partial(function, backend.transport)
+    values = [arguments[name] for name in _parameters(function)]
+    if cuda.is_current_stream_capturing():
+        stream = lane.stream if is_async else current
+        transfer = captured.queue(lane, stream, begin, values, call.tensors, call.outputs)
+    else:
+        transfer = lane.queue(lambda: begin(*values), call.tensors, call.outputs)
     if not is_async:
         lane.complete(transfer)
         if call.name == "barrier":
@@ -124,8 +127,8 @@ def _kernel(name: str) -> Callable[..., Any]:
         with host.no_modes():
             call = Call(name, arguments)
             with cuda.device(call.device):
-                if cuda.is_current_stream_capturing():
-                    raise NotSimulated("collectives inside a CUDA graph")
+                if not is_nccl and cuda.is_current_stream_capturing():
+                    raise NotSimulated("gloo's collectives inside a CUDA graph")
                 work = _on_nccl(call, backend) if is_nccl else _on_gloo(call, backend, operator)
         boxed = lanes.handle_of(work).boxed()
         return boxed if len(schema.returns) == 1 else (args[0], boxed)

@@ -81,8 +81,8 @@ class Work(c10d.Work):  # type: ignore[misc,name-defined]
             self._future.set_result(self._outputs)
 
     def synchronize(self) -> None:
+        cuda.current_stream(self._stream.device).wait_event(self._end)  # First: it may join a capture.
         self._lane.complete(self._transfer)
-        cuda.current_stream(self._stream.device).wait_event(self._end)
         self._stash.clear()
 
     block_current_stream = synchronize

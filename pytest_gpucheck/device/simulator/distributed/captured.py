@@ -1,0 +1,55 @@
+"""A collective inside a CUDA graph: its capture moves no data, and each replay does."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from pytest_gpucheck.device.simulator.distributed import host
+from pytest_gpucheck.device.simulator.distributed.lanes import Lane
+from pytest_gpucheck.device.simulator.distributed.transport import Transfer
+from pytest_gpucheck.device.simulator.library import native
+from pytest_gpucheck.device.simulator.patching import C, cuda
+
+
+def _by_address(tensor: Tensor) -> Tensor:
+    """A graph keeps no tensor alive: the allocator may hand its block out again."""
+    storage = tensor.untyped_storage()
+    same = C._construct_storage_from_data_pointer(storage.data_ptr(), tensor.device, storage.nbytes())
+    empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    return empty.set_(same, tensor.storage_offset(), tensor.size(), tensor.stride())
+
+
+def queue(
+    lane: Lane,
+    stream: Any,
+    begin: Callable[..., Transfer],
+    arguments: list[Any],
+    uses: Sequence[Tensor],
+    writes: Sequence[Tensor],
+) -> Transfer:
+    """As `Lane.queue`. A replay starts the transfer here, and completes it where the capture waits for it."""
+    storages = [tensor.untyped_storage() for tensor in uses]
+    with host.behind_the_scenes():
+        same_arguments, same_uses, same_writes = tree_map_only(
+            Tensor, _by_address, [arguments, list(uses), list(writes)]
+        )
+    latest: list[Transfer] = []
+
+    def start() -> None:
+        latest[:] = [lane.queue(lambda: begin(*same_arguments), same_uses, same_writes)]
+
+    with cuda.stream(stream):
+        native.capture_call(start, [storage._cdata for storage in storages])
+
+    def stand_in() -> Transfer:
+        # The kernels captured next do run, and must not index with uninitialised memory. It is undone later.
+        for output in writes:
+            host.alias(output).zero_()
+        return Transfer(lambda: native.capture_call(lambda: lane.complete(*latest), []), lambda: False)
+
+    return lane.queue(stand_in, uses, writes)
