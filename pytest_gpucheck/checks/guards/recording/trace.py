@@ -59,10 +59,9 @@ class Trace:
         self._guards_seen = 0
 
     def leaf(self, value: Any) -> Shadow:
-        leaves: dict[Any, Shadow]
-        leaves, key = (
-            (self.integers, value) if type(value) is int else (self._other_leaves, (type(value), value))
-        )
+        is_integer = type(value) is int
+        leaves: dict[Any, Shadow] = self.integers if is_integer else self._other_leaves
+        key = value if is_integer else (type(value), value)
         if (shadow := leaves.get(key)) is None:
             shadow = leaves[key] = Shadow((), value, ())
         return shadow
