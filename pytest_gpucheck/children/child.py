@@ -10,7 +10,7 @@ import os
 import select
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -40,12 +40,17 @@ class _Process:
 
 def await_torch(folder: str) -> ImportWatcher | None:
     """For `sitecustomize`, when something looks for torch."""
-    arguments = getattr(sys, "orig_argv", ())
-    is_helper = any("torch/_inductor/compile_worker" in argument for argument in arguments[:2])
-    checks_itself = ENABLED.option in arguments or "--no-gpucheck" in arguments
-    if is_helper or checks_itself or _Process.has_resigned:
+    if _Process.has_resigned or is_left_alone(getattr(sys, "orig_argv", ())):
         return None
     return _watch_import(Path(folder))
+
+
+def is_left_alone(command: Sequence[str]) -> bool:
+    """Inductor's compile workers, and a pytest that has been told whether to check."""
+    if any("from multiprocessing.forkserver import main" in argument for argument in command):
+        return False  # Recent Pythons add the parent's own arguments to a forkserver's.
+    is_helper = any("torch/_inductor/compile_worker" in argument for argument in command[:2])
+    return is_helper or ENABLED.option in command or "--no-gpucheck" in command
 
 
 def _watch_import(folder: Path) -> ImportWatcher:

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from harness import DEVICES, assert_as_labelled, labelled_tests, run_pytest
 
+from pytest_gpucheck.children.child import is_left_alone
 from pytest_gpucheck.children.isolated import why_out_of_reach
 
 CASES = Path(__file__).with_name("cases")
@@ -171,3 +172,9 @@ def test_an_isolated_child_that_uses_torch_is_not_checked(simulated):
 )
 def test_commands_that_are_out_of_reach(command, why):
     assert why_out_of_reach(command, CASES) == why
+
+
+def test_a_forkserver_that_is_given_its_parents_arguments_is_still_checked():
+    serve = "import sys; from multiprocessing.forkserver import main; main(7, 8, [], sys_argv=sys.argv[1:])"
+    assert not is_left_alone(["python", "-c", serve, "pytest", "--gpucheck"])
+    assert is_left_alone(["python", "-m", "pytest", "--gpucheck"])
