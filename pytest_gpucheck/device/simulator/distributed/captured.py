@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
@@ -13,15 +12,7 @@ from pytest_gpucheck.device.simulator.distributed import host
 from pytest_gpucheck.device.simulator.distributed.lanes import Lane
 from pytest_gpucheck.device.simulator.distributed.transport import Transfer
 from pytest_gpucheck.device.simulator.library import native
-from pytest_gpucheck.device.simulator.patching import C, cuda
-
-
-def _by_address(tensor: Tensor) -> Tensor:
-    """A graph keeps no tensor alive: the allocator may hand its block out again."""
-    storage = tensor.untyped_storage()
-    same = C._construct_storage_from_data_pointer(storage.data_ptr(), tensor.device, storage.nbytes())
-    empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-    return empty.set_(same, tensor.storage_offset(), tensor.size(), tensor.stride())
+from pytest_gpucheck.device.simulator.patching import cuda
 
 
 def queue(
@@ -34,9 +25,12 @@ def queue(
 ) -> Transfer:
     """As `Lane.queue`. A replay starts the transfer here, and completes it where the capture waits for it."""
     storages = [tensor.untyped_storage() for tensor in uses]
+    # A graph keeps no tensor alive: the allocator may hand its block out again.
     with host.behind_the_scenes():
         same_arguments, same_uses, same_writes = tree_map_only(
-            Tensor, _by_address, [arguments, list(uses), list(writes)]
+            Tensor,
+            lambda tensor: host.by_address(tensor, tensor.device),
+            [arguments, list(uses), list(writes)],
         )
     latest: list[Transfer] = []
 

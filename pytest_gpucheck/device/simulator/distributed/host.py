@@ -30,6 +30,14 @@ def is_freed(tensor: Tensor) -> bool:
     return bool(tensor.numel()) and not tensor.untyped_storage().nbytes()
 
 
+def by_address(tensor: Tensor, device: torch.device) -> Tensor:
+    """A tensor on `device` over the same bytes, which it does not own."""
+    storage = tensor.untyped_storage()
+    same = C._construct_storage_from_data_pointer(storage.data_ptr(), device, storage.nbytes())
+    empty = torch.empty(0, dtype=tensor.dtype, device=device)
+    return empty.set_(same, tensor.storage_offset(), tensor.size(), tensor.stride())
+
+
 def alias(tensor: Tensor) -> Tensor:
     """A CPU tensor over the same bytes. It does not keep them alive."""
     if not tensor.is_cuda:
@@ -38,10 +46,7 @@ def alias(tensor: Tensor) -> Tensor:
         raise RuntimeError(
             "CUDA error: an illegal memory access was encountered (the storage has been freed)"
         )
-    storage = tensor.untyped_storage()
-    same = C._construct_storage_from_data_pointer(storage.data_ptr(), CPU, storage.nbytes())
-    empty = torch.empty(0, dtype=tensor.dtype, device=CPU)
-    return empty.set_(same, tensor.storage_offset(), tensor.size(), tensor.stride())
+    return by_address(tensor, CPU)
 
 
 def addresses(tensor: Tensor) -> range:
