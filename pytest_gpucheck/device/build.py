@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import importlib.util
 import os
 import platform
 import shlex
@@ -14,6 +15,7 @@ import tempfile
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import ModuleType
 
 from filelock import FileLock
 
@@ -56,6 +58,13 @@ def build(name: str, folder: Path, generated: Mapping[str, str] | None = None) -
             f"its native part cannot be written ({error}). Set GPUCHECK_CACHE to a writable folder."
         ) from None
     return library
+
+
+def load_module(name: str, library: Path) -> ModuleType:
+    """One of the Python modules that a built library defines."""
+    spec = importlib.util.spec_from_file_location(name, library)
+    assert spec is not None
+    return importlib.util.module_from_spec(spec)
 
 
 def _compiler() -> list[str]:

@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
 from pathlib import Path
 from types import ModuleType
 from typing import Literal
 
-from pytest_gpucheck.device.build import build
+from pytest_gpucheck.device.build import build, load_module
 
 
 @functools.cache
 def load(name: Literal["listen", "reach"]) -> ModuleType:
     """Raises CannotStart."""
-    library = build("listener", Path(__file__).with_name("native"))
-    spec = importlib.util.spec_from_file_location(f"gpucheck_{name}", library)
-    assert spec is not None
-    return importlib.util.module_from_spec(spec)
+    return load_module(f"gpucheck_{name}", build("listener", Path(__file__).with_name("native")))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from pytest_gpucheck.checks.numerics.births.calls import Kinds, Operand
-from pytest_gpucheck.device.build import build
+from pytest_gpucheck.device.build import build, load_module
 
 _DTYPES = {
     "Half": "float16",
@@ -30,10 +29,7 @@ _DTYPES = {
 
 @functools.cache
 def module() -> Any:
-    library = build("screen", Path(__file__).parents[1] / "native")
-    spec = importlib.util.spec_from_file_location("gpucheck_screen", library)
-    assert spec is not None
-    return importlib.util.module_from_spec(spec)
+    return load_module("gpucheck_screen", build("screen", Path(__file__).parents[1] / "native"))
 
 
 def operand(fields: tuple[Any, ...]) -> Operand:
