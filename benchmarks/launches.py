@@ -19,7 +19,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pytest_gpucheck.checks.launches.batch import Batch
+from pytest_gpucheck.commands.scan.batch import Batch
 from pytest_gpucheck.reporting.text import render
 
 

@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
-from pytest_gpucheck.check import CannotStart, Check, Run, Test
-from pytest_gpucheck.declare import declare_access
-from pytest_gpucheck.findings import Count, Deferred, Evidence, Finding, Location, Rule, Unchecked
-from pytest_gpucheck.standalone import ChecksFailed, Report, checking
+from pytest_gpucheck.api.check import CannotStart, Check, Run, Test
+from pytest_gpucheck.api.declare import declare_access
+from pytest_gpucheck.api.findings import Count, Deferred, Evidence, Finding, Location, Rule, Unchecked
+from pytest_gpucheck.engine.standalone import ChecksFailed, Report, checking
 
 if TYPE_CHECKING:
     from pytest_gpucheck.checks.numerics.watch.dump import Dump

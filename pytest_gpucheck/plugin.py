@@ -8,13 +8,15 @@ from collections.abc import Iterator
 
 import pytest
 
-from pytest_gpucheck import builtin, hookspecs, policy, session
+from pytest_gpucheck.engine import registry
+from pytest_gpucheck.in_pytest import hookspecs, session
+from pytest_gpucheck.policy import policy
 
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
     pluginmanager.add_hookspecs(hookspecs)
     # Not by `pytest_plugins`, which warns if a module is already imported, as these are for their settings.
-    for name in builtin.plugin_names():
+    for name in registry.plugin_names():
         if not pluginmanager.has_plugin(name):
             pluginmanager.register(importlib.import_module(name), name)
 

@@ -11,10 +11,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from pytest_gpucheck import builtin, manual
-    from pytest_gpucheck.settings import unknown_name
+    from pytest_gpucheck.engine import registry
+    from pytest_gpucheck.reporting import manual
+    from pytest_gpucheck.settings.settings import unknown_name
 
-    rules = {rule.name: (check.name, rule) for check in builtin.check_classes() for rule in check.rules}
+    rules = {rule.name: (check.name, rule) for check in registry.check_classes() for rule in check.rules}
     if not arguments.rule:
         for check, rule in rules.values():
             print(f"{rule.name:<22} {check:<9} {rule.severity:<8} {rule.summary}")

@@ -6,10 +6,11 @@ import argparse
 import sys
 from pathlib import Path
 
-from pytest_gpucheck.reporting import baseline, github, json_report, outputs, terminal
-from pytest_gpucheck.reporting.files import BadFile
-from pytest_gpucheck.results import Results
-from pytest_gpucheck.settings import BadSetting
+from pytest_gpucheck.api.files import BadFile
+from pytest_gpucheck.policy import baseline
+from pytest_gpucheck.policy.results import Results
+from pytest_gpucheck.reporting import github, json_report, outputs, terminal
+from pytest_gpucheck.settings.settings import BadSetting
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,10 +49,10 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _phrases(results: Results) -> list[str]:
-    from pytest_gpucheck import builtin
-    from pytest_gpucheck.check import Run
-    from pytest_gpucheck.engine import Engine
+    from pytest_gpucheck.api.check import Run
+    from pytest_gpucheck.engine import registry
+    from pytest_gpucheck.engine.engine import Engine
 
     engine = Engine(Run(Path.cwd()))
-    engine.add(builtin.check_classes())
+    engine.add(registry.check_classes())
     return engine.phrases(results.counts)

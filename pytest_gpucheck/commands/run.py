@@ -10,10 +10,10 @@ import sys
 import threading
 from pathlib import Path
 
-from pytest_gpucheck.check import CannotStart
+from pytest_gpucheck.api.check import CannotStart
+from pytest_gpucheck.api.files import BadFile
 from pytest_gpucheck.reporting import github, outputs
-from pytest_gpucheck.reporting.files import BadFile
-from pytest_gpucheck.settings import BadSetting
+from pytest_gpucheck.settings.settings import BadSetting
 
 _USAGE_ERROR, _INTERRUPTED = 2, 130
 
@@ -36,8 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from pytest_gpucheck import standalone
-    from pytest_gpucheck.policy import Policy
+    from pytest_gpucheck.engine import standalone
+    from pytest_gpucheck.policy.policy import Policy
 
     reports = outputs.values_of(arguments)
     verdict, status, process = standalone.Verdict(), 0, os.getpid()

@@ -9,8 +9,8 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from pytest_gpucheck.check import CannotStart, DeviceKind, Run
-from pytest_gpucheck.settings import DEVICE, Setting
+from pytest_gpucheck.api.check import CannotStart, DeviceKind, Run
+from pytest_gpucheck.settings.settings import DEVICE, Setting
 
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 MAX_SIMULATED_DEVICES = 8
@@ -40,7 +40,7 @@ SETTINGS: tuple[Setting[Any], ...] = (SIM_DEVICES, SIM_MEMORY, REAL_GPU)
 
 def has_real_gpu() -> bool:
     from pytest_gpucheck.device import simulator
-    from pytest_gpucheck.device.versions import import_torch
+    from pytest_gpucheck.instrument.versions import import_torch
 
     torch = import_torch()
     if simulator.is_installed() or not torch.backends.cuda.is_built():
@@ -99,7 +99,7 @@ def describe_device(run: Run) -> str:
     import torch
 
     from pytest_gpucheck.device import simulator
-    from pytest_gpucheck.device.versions import describe_torch
+    from pytest_gpucheck.instrument.versions import describe_torch
 
     if run.device == "sim":
         return f"{simulator.describe()}, {describe_torch()}"

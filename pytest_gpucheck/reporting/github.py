@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from pytest_gpucheck.findings import Finding
-from pytest_gpucheck.reporting.files import repository_path
+from pytest_gpucheck.api.files import repository_path
+from pytest_gpucheck.api.findings import Finding
+from pytest_gpucheck.policy.results import Results, by_cause
 from pytest_gpucheck.reporting.text import counted, one_line, render
-from pytest_gpucheck.results import Results, by_cause
 
 _SHOWN_PER_SEVERITY = 10  # GitHub drops any more in one step.
 

@@ -8,11 +8,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from pytest_gpucheck.findings import Count, Finding, Result, Rule, Unchecked, from_fields
+from pytest_gpucheck.api.files import BadFile, read_versioned, write_atomically
+from pytest_gpucheck.api.findings import Count, Finding, Result, Rule, Unchecked, from_fields
+from pytest_gpucheck.policy.results import Results, merged
+from pytest_gpucheck.policy.suppressions import Suppression
 from pytest_gpucheck.reporting import terminal, text
-from pytest_gpucheck.reporting.files import BadFile, read_versioned, write_atomically
-from pytest_gpucheck.reporting.suppressions import Suppression
-from pytest_gpucheck.results import Results, merged
 
 VERSION = 1
 

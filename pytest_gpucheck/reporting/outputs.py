@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from pytest_gpucheck.reporting.files import write_atomically
-from pytest_gpucheck.results import Results
-from pytest_gpucheck.settings import STRICT, BadSetting, Setting
+from pytest_gpucheck.api.files import write_atomically
+from pytest_gpucheck.policy.results import Results
+from pytest_gpucheck.settings.settings import STRICT, BadSetting, Setting
 
 JSON = Setting("gpucheck_json", "Write the findings to this JSON file.", "", metavar="PATH", is_path=True)
 SARIF = Setting("gpucheck_sarif", "Write the findings to this SARIF file.", "", metavar="PATH", is_path=True)

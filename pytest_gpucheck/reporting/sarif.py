@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from pytest_gpucheck import manual
-from pytest_gpucheck.findings import Finding, Location, Rule
-from pytest_gpucheck.reporting import baseline
-from pytest_gpucheck.reporting.files import repository_path
+from pytest_gpucheck.api.files import repository_path
+from pytest_gpucheck.api.findings import Finding, Location, Rule
+from pytest_gpucheck.policy import baseline
+from pytest_gpucheck.policy.results import Results
+from pytest_gpucheck.reporting import manual
 from pytest_gpucheck.reporting.text import one_line
-from pytest_gpucheck.results import Results
 
 _SCHEMA = "https://json.schemastore.org/sarif-2.1.0.json"
 

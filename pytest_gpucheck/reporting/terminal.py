@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from typing import Literal
 
-from pytest_gpucheck.findings import Finding
-from pytest_gpucheck.reporting.suppressions import Suppression
+from pytest_gpucheck.api.findings import Finding
+from pytest_gpucheck.policy.results import Results, by_cause
+from pytest_gpucheck.policy.suppressions import Suppression
 from pytest_gpucheck.reporting.text import counted, headline, one_line, render
-from pytest_gpucheck.results import Results, by_cause
-from pytest_gpucheck.settings import suggestion
+from pytest_gpucheck.settings.settings import suggestion
 
 Line = tuple[str, Literal["", "red", "yellow"]]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
-from pytest_gpucheck.findings import Finding, Location
+from pytest_gpucheck.api.findings import Finding, Location
 
 _FINDINGS_IN_FULL = 50
 _LONGEST_SOURCE = 300

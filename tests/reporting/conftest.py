@@ -3,8 +3,8 @@
 import pytest
 
 from pytest_gpucheck import Evidence, Finding, Location, Rule, Unchecked
-from pytest_gpucheck.reporting.suppressions import Suppression
-from pytest_gpucheck.results import Results
+from pytest_gpucheck.policy.results import Results
+from pytest_gpucheck.policy.suppressions import Suppression
 
 HOSTILE = (
     "</pre></script><img src=x onerror=\"document.title='run'\">"

@@ -2,8 +2,8 @@
 
 import browser
 
+from pytest_gpucheck.api.files import write_atomically
 from pytest_gpucheck.reporting import html, lanes
-from pytest_gpucheck.reporting.files import write_atomically
 
 
 def test_text_stays_text_and_the_filter_works(hostile_results, tmp_path):

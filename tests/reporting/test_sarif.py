@@ -7,8 +7,8 @@ import jsonschema
 import pytest
 import sarif_schema
 
+from pytest_gpucheck.policy.results import Results
 from pytest_gpucheck.reporting import sarif
-from pytest_gpucheck.results import Results
 
 
 @pytest.fixture

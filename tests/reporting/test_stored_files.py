@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from pytest_gpucheck import Evidence, Finding, Location
+from pytest_gpucheck.api.files import BadFile
 from pytest_gpucheck.cli import main
+from pytest_gpucheck.policy.baseline import Baseline, fingerprint, update_file
 from pytest_gpucheck.reporting import json_report
-from pytest_gpucheck.reporting.baseline import Baseline, fingerprint, update_file
-from pytest_gpucheck.reporting.files import BadFile
 
 STORED = Path(__file__).parent / "stored"
 BASELINE = (STORED / "baseline-v1.json").read_text(encoding="utf-8")

@@ -8,9 +8,9 @@ from xml.etree import ElementTree
 from projects import ToyProject
 
 from pytest_gpucheck import Finding, Location
+from pytest_gpucheck.policy.results import Results
 from pytest_gpucheck.reporting import github, json_report, terminal
 from pytest_gpucheck.reporting.text import render, render_all
-from pytest_gpucheck.results import Results
 
 FINDING = Finding(
     "nan", "it is NaN", Location("src/a.py", 3, "step", "x / y"), fix="clamp y", nodeid="t.py::t"

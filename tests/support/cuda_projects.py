@@ -3,10 +3,11 @@
 import re
 from pathlib import Path
 
-from pytest_gpucheck.checks.launches import folders, text
+from pytest_gpucheck.api import text
+from pytest_gpucheck.checks.launches.reading import folders
 from pytest_gpucheck.checks.launches.scanner import Scanner
 
-CASES = Path(__file__).parents[1] / "launches" / "cases"
+CASES = Path(__file__).parents[1] / "checks" / "launches" / "cases"
 TORCH = "#include <torch/extension.h>\n"
 
 

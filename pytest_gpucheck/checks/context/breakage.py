@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pytest_gpucheck.findings import Evidence, Finding, Location
+from pytest_gpucheck.api.findings import Evidence, Finding, Location
 
 _CONSEQUENCE = "The later tests of this process that use CUDA are skipped."
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from pytest_gpucheck.findings import Evidence, Finding, Location
+from pytest_gpucheck.api.findings import Evidence, Finding, Location
 
 Site = tuple[tuple[str, int, str], ...]  # File, line and function of the user's frames, innermost first.
 _REMEMBERED = 64

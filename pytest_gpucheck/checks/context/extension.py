@@ -7,7 +7,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Literal
 
-from pytest_gpucheck.device.build import build, load_module
+from pytest_gpucheck.instrument.build import build, load_module
 
 
 @functools.cache

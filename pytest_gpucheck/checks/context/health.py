@@ -15,7 +15,7 @@ import torch
 
 from pytest_gpucheck.checks.context.changes import Site
 from pytest_gpucheck.checks.context.recorder import site_of
-from pytest_gpucheck.device.dynamo import never_compiled
+from pytest_gpucheck.instrument.dynamo import never_compiled
 
 _C: Any = torch._C
 _CUDA_ERROR = re.compile(r"CUDA error|CUDA driver error|CUBLAS_STATUS|CUDNN_STATUS|cuDNN error|graph capture")

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from pytest_gpucheck.api.sources import origin_of
 from pytest_gpucheck.checks.context.paths import spell
 from pytest_gpucheck.checks.context.roles import (
     COMPILER,
@@ -23,7 +24,6 @@ from pytest_gpucheck.checks.context.roles import (
     is_under,
     role_of,
 )
-from pytest_gpucheck.sources import origin_of
 
 _C: Any = torch._C
 _COMPILER_GLOBALS = ("__compiled_fn", "__resume_at", "___", "__import_", "__builtins")

@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
-from pytest_gpucheck.check import Phase, Run, Test
+from pytest_gpucheck.api.check import Phase, Run, Test
+from pytest_gpucheck.api.findings import Count, Location, Result, Unchecked
+from pytest_gpucheck.api.sources import origin_of
 from pytest_gpucheck.checks.context import breakage, changes, options
 from pytest_gpucheck.checks.context.changes import Change, Site, Snapshot, Switch
 from pytest_gpucheck.checks.context.health import Capture, Health, is_cuda_error
@@ -18,8 +20,6 @@ from pytest_gpucheck.checks.context.memory import Holdings, Memory
 from pytest_gpucheck.checks.context.recorder import Recorder
 from pytest_gpucheck.checks.context.switches import all_switches
 from pytest_gpucheck.device.tap import open_tap
-from pytest_gpucheck.findings import Count, Location, Result, Unchecked
-from pytest_gpucheck.sources import origin_of
 
 if TYPE_CHECKING:
     import pytest

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from pytest_gpucheck.settings import Setting
+from pytest_gpucheck.settings.settings import Setting
 
 NOTE = "note: "  # Starts the name of a count that is a line for the summary.
 

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_gpucheck import session
-from pytest_gpucheck.check import Check, Phase, Run, Test
+from pytest_gpucheck.api.check import Check, Phase, Run, Test
+from pytest_gpucheck.api.findings import Result, Rule, Unchecked
 from pytest_gpucheck.checks.context import options
-from pytest_gpucheck.device.versions import import_torch
-from pytest_gpucheck.engine import describe_fault
-from pytest_gpucheck.findings import Result, Rule, Unchecked
+from pytest_gpucheck.engine.engine import describe_fault
+from pytest_gpucheck.in_pytest import session
+from pytest_gpucheck.instrument.versions import import_torch
 
 if TYPE_CHECKING:
     from pytest_gpucheck.checks.context.inspector import Inspector

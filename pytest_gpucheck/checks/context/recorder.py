@@ -13,14 +13,14 @@ from typing import Any, cast
 
 import torch
 
-from pytest_gpucheck.check import CannotStart
+from pytest_gpucheck.api.check import CannotStart
+from pytest_gpucheck.api.sources import origin_of
 from pytest_gpucheck.checks.context import extension
 from pytest_gpucheck.checks.context.changes import Change, History, Site, Snapshot, Switch
 from pytest_gpucheck.device import simulator
-from pytest_gpucheck.device.build import torch_folder
-from pytest_gpucheck.device.dynamo import never_compiled
 from pytest_gpucheck.device.unobserved import unobserved
-from pytest_gpucheck.sources import origin_of
+from pytest_gpucheck.instrument.build import torch_folder
+from pytest_gpucheck.instrument.dynamo import never_compiled
 
 _TORCH = str(torch_folder()) + os.sep
 _USER_FRAMES = 6

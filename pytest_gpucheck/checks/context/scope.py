@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from pytest_gpucheck.api.findings import Unchecked
+from pytest_gpucheck.api.sources import origin_of
 from pytest_gpucheck.checks.context.memory import Holdings
-from pytest_gpucheck.findings import Unchecked
-from pytest_gpucheck.runner import add_results, failing, results_of
-from pytest_gpucheck.sources import origin_of
+from pytest_gpucheck.in_pytest.runner import add_results, failing, results_of
 
 if TYPE_CHECKING:
     from pytest_gpucheck.checks.context.inspector import Inspector, WiderFixture

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from pytest_gpucheck.api.findings import Evidence, Finding, Location
+from pytest_gpucheck.api.sources import Sources
 from pytest_gpucheck.checks.guards.obligation import Goal, Obligation, Stack, as_user_writes
 from pytest_gpucheck.checks.guards.python_text import show
 from pytest_gpucheck.checks.guards.terms import cone, evaluate, operands_of, variables_in
-from pytest_gpucheck.findings import Evidence, Finding, Location
-from pytest_gpucheck.sources import Sources
 
 UNSOUND_GUARD, RECOMPILE = "unsound-guard", "recompile"
 _MOST_GUARDS_SHOWN = 5

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from pytest_gpucheck.api.findings import Count, Deferred, Location, Result, Unchecked
+from pytest_gpucheck.api.sources import Sources
 from pytest_gpucheck.checks.guards import explain
 from pytest_gpucheck.checks.guards.obligation import Obligation, Verdict
 from pytest_gpucheck.checks.guards.proving.verdicts import Verdicts
-from pytest_gpucheck.findings import Count, Deferred, Location, Result, Unchecked
-from pytest_gpucheck.sources import Sources
 
 
 def prove_all(deferred: Sequence[Deferred], verdicts: Verdicts, sources: Sources) -> Iterator[Result]:

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_gpucheck.check import Check, Phase, Run, Test
-from pytest_gpucheck.findings import Deferred, Result, Rule, Unchecked
+from pytest_gpucheck.api.check import Check, Phase, Run, Test
+from pytest_gpucheck.api.findings import Deferred, Result, Rule, Unchecked
 from pytest_gpucheck.reporting.text import counted
-from pytest_gpucheck.settings import Setting
+from pytest_gpucheck.settings.settings import Setting
 
 if TYPE_CHECKING:
     from pytest_gpucheck.checks.guards.graphs import Graph

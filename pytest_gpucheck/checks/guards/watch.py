@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from types import CodeType
 
+from pytest_gpucheck.api.findings import Count, Deferred, Evidence, Finding, Location, Result, Unchecked
+from pytest_gpucheck.api.sources import Sources
 from pytest_gpucheck.checks.guards import once
 from pytest_gpucheck.checks.guards.explain import RECOMPILE, locations
 from pytest_gpucheck.checks.guards.graphs import Graph
 from pytest_gpucheck.checks.guards.obligation import as_user_writes
 from pytest_gpucheck.checks.guards.terms import Unsupported
-from pytest_gpucheck.findings import Count, Deferred, Evidence, Finding, Location, Result, Unchecked
-from pytest_gpucheck.sources import Sources
 
 _MOST_INPUTS_NAMED = 8
 

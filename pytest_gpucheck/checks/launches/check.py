@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pytest_gpucheck.check import Check, Phase, Run, Test
-from pytest_gpucheck.checks.launches import folders
+from pytest_gpucheck.api.check import Check, Phase, Run, Test
+from pytest_gpucheck.api.findings import Count, Result, Unchecked
+from pytest_gpucheck.checks.launches.reading import folders
 from pytest_gpucheck.checks.launches.rules import CHECK_NAMES, CUDA_PATHS, DEFAULT_STREAM, NAME, UNCHECKED
-from pytest_gpucheck.findings import Count, Result, Unchecked
 from pytest_gpucheck.reporting.text import counted
 
 if TYPE_CHECKING:

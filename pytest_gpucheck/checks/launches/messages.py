@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from pytest_gpucheck.checks.launches.fixes import CURRENT_STREAM
-from pytest_gpucheck.checks.launches.lexer import Token
-from pytest_gpucheck.checks.launches.paths import Loss, Trail
+from pytest_gpucheck.api.findings import Evidence, Finding, Location
+from pytest_gpucheck.checks.launches.fixing.fixes import CURRENT_STREAM
+from pytest_gpucheck.checks.launches.flow.paths import Loss, Trail
+from pytest_gpucheck.checks.launches.flow.streams import DefaultStream
+from pytest_gpucheck.checks.launches.reading.lexer import Token
+from pytest_gpucheck.checks.launches.reading.sites import Site
 from pytest_gpucheck.checks.launches.rules import CHECK_NAMES, DEFAULT_STREAM, UNCHECKED
-from pytest_gpucheck.checks.launches.sites import Site
-from pytest_gpucheck.checks.launches.streams import DefaultStream
 from pytest_gpucheck.checks.launches.vocabulary import RUNTIME_LAUNCHES
-from pytest_gpucheck.findings import Evidence, Finding, Location
 
 Locate = Callable[[Token], Location]
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from pytest_gpucheck.check import Check
-from pytest_gpucheck.checks.launches import folders
+from pytest_gpucheck.api.check import Check
 from pytest_gpucheck.checks.launches.check import Launches
+from pytest_gpucheck.checks.launches.reading import folders
 from pytest_gpucheck.checks.launches.rules import CUDA_PATHS, NAME
 
 _FILES_SEARCHED_FOR_A_HINT = 20_000  # A project's folder may hold a data set.
@@ -22,7 +22,7 @@ def pytest_gpucheck_checks() -> list[type[Check]]:
 
 
 def _check(config: pytest.Config) -> Launches | None:
-    from pytest_gpucheck import session
+    from pytest_gpucheck.in_pytest import session
 
     engine = config.stash.get(session.ENGINE, None)
     return check if engine and (check := engine.get(Launches)).selected else None
@@ -53,7 +53,7 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> CudaFile |
 
 @pytest.hookimpl(trylast=True)  # After the engine is opened.
 def pytest_configure(config: pytest.Config) -> None:
-    from pytest_gpucheck import session
+    from pytest_gpucheck.in_pytest import session
 
     if not (check := _check(config)):
         return

@@ -6,8 +6,8 @@ import re
 import shlex
 from collections.abc import Iterable
 
-from pytest_gpucheck.findings import Rule
-from pytest_gpucheck.settings import Setting
+from pytest_gpucheck.api.findings import Rule
+from pytest_gpucheck.settings.settings import Setting
 
 NAME = "launches"
 

@@ -11,22 +11,24 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from pytest_gpucheck.checks.launches import comments, messages, streams
-from pytest_gpucheck.checks.launches.fixes import Fix, Fixer, Unsafe, include_edits
-from pytest_gpucheck.checks.launches.layout import apply_edits
-from pytest_gpucheck.checks.launches.lexer import CHEVRONS, Token
+from pytest_gpucheck.api.findings import Finding, Location
+from pytest_gpucheck.api.ignore_comments import IgnoreComment
+from pytest_gpucheck.api.sources import Sources
+from pytest_gpucheck.checks.launches import messages
+from pytest_gpucheck.checks.launches.fixing.fixes import Fix, Fixer, Unsafe, include_edits
+from pytest_gpucheck.checks.launches.fixing.layout import apply_edits
+from pytest_gpucheck.checks.launches.flow import streams
+from pytest_gpucheck.checks.launches.flow.paths import Loss, PathFinder
+from pytest_gpucheck.checks.launches.flow.program import Program
 from pytest_gpucheck.checks.launches.limits import Unreadable
-from pytest_gpucheck.checks.launches.paths import Loss, PathFinder
-from pytest_gpucheck.checks.launches.program import Program
-from pytest_gpucheck.checks.launches.project import Project
+from pytest_gpucheck.checks.launches.reading import comments
+from pytest_gpucheck.checks.launches.reading.lexer import CHEVRONS, Token
+from pytest_gpucheck.checks.launches.reading.project import Project
+from pytest_gpucheck.checks.launches.reading.sites import Site, Written, find_candidates, read_site
+from pytest_gpucheck.checks.launches.reading.source import Definition, SourceFile
+from pytest_gpucheck.checks.launches.reading.symbols import Symbols
 from pytest_gpucheck.checks.launches.rules import DEFAULT_STREAM
-from pytest_gpucheck.checks.launches.sites import Site, Written, find_candidates, read_site
-from pytest_gpucheck.checks.launches.source import Definition, SourceFile
-from pytest_gpucheck.checks.launches.symbols import Symbols
 from pytest_gpucheck.checks.launches.vocabulary import LAUNCH_CALLS
-from pytest_gpucheck.findings import Finding, Location
-from pytest_gpucheck.ignore_comments import IgnoreComment
-from pytest_gpucheck.sources import Sources
 
 _LONGEST_SOURCE = 400
 _STACK_FRAMES = 4000  # Enough for code that is within the limits.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from pytest_gpucheck.checks.launches.lexer import CHEVRONS, words_of
+from pytest_gpucheck.checks.launches.reading.lexer import CHEVRONS, words_of
 
 HIP_LAUNCH = "hipLaunchKernelGGL"
 _SUFFIXES = [f"Launch{kind}Kernel{form}" for kind in ("", "Cooperative") for form in ("", "Ex", "ExC")]

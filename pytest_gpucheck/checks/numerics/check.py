@@ -9,16 +9,16 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pytest_gpucheck.check import CannotStart, Check, Phase, Run, Test
+from pytest_gpucheck.api.check import CannotStart, Check, Phase, Run, Test
+from pytest_gpucheck.api.findings import Count, Location, Result, Rule, Unchecked
 from pytest_gpucheck.checks.numerics import options
 from pytest_gpucheck.checks.numerics.watch.report import Watch
 from pytest_gpucheck.checks.numerics.watch.targets import Target
 from pytest_gpucheck.checks.numerics.watch.watchpoint import Watchpoint
-from pytest_gpucheck.device.versions import import_torch
-from pytest_gpucheck.engine import describe_fault
-from pytest_gpucheck.findings import Count, Location, Result, Rule, Unchecked
+from pytest_gpucheck.engine.engine import describe_fault
+from pytest_gpucheck.instrument.versions import import_torch
 from pytest_gpucheck.reporting.text import counted
-from pytest_gpucheck.settings import ENABLED
+from pytest_gpucheck.settings.settings import ENABLED
 
 if TYPE_CHECKING:
     import pytest

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from pytest_gpucheck.checks.numerics.watch.conditions import BadWatchpoint
 from pytest_gpucheck.checks.numerics.watch.targets import KINDS, Target
 from pytest_gpucheck.checks.numerics.watch.watchpoint import Watchpoint
-from pytest_gpucheck.settings import Setting
+from pytest_gpucheck.settings.settings import Setting
 
 if TYPE_CHECKING:
     import pytest

@@ -6,12 +6,12 @@ from collections.abc import Generator
 
 import pytest
 
-from pytest_gpucheck import session
-from pytest_gpucheck.check import CannotStart, Check, Test
+from pytest_gpucheck.api.check import CannotStart, Check, Test
 from pytest_gpucheck.checks.numerics import options
 from pytest_gpucheck.checks.numerics.check import Numerics
 from pytest_gpucheck.checks.numerics.watch.conditions import BadWatchpoint
 from pytest_gpucheck.checks.numerics.watch.fixture import Watchpoints
+from pytest_gpucheck.in_pytest import session
 
 
 def pytest_gpucheck_checks() -> list[type[Check]]:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from pytest_gpucheck.api.findings import Location
 from pytest_gpucheck.checks.races.names import Names, verb
 from pytest_gpucheck.checks.races.race import Race
 from pytest_gpucheck.device import events
-from pytest_gpucheck.findings import Location
 
 
 def why(race: Race, names: Names) -> str:

@@ -12,7 +12,7 @@ from pytest_gpucheck.checks.races import captures
 from pytest_gpucheck.checks.races.detector import Detector
 from pytest_gpucheck.checks.races.race import Race
 from pytest_gpucheck.device.events import FREE, HOST, KIND, ROW, Row
-from pytest_gpucheck.engine import describe_fault
+from pytest_gpucheck.engine.engine import describe_fault
 
 if TYPE_CHECKING:
     from pytest_gpucheck.device.tap import Tap

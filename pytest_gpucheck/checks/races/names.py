@@ -6,9 +6,9 @@ import re
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
+from pytest_gpucheck.api.findings import Location
+from pytest_gpucheck.api.sources import Sources
 from pytest_gpucheck.device.events import ENGINE_THREAD, HOST, WRITE, Event
-from pytest_gpucheck.findings import Location
-from pytest_gpucheck.sources import Sources
 
 if TYPE_CHECKING:
     from pytest_gpucheck.device.tap import Tap

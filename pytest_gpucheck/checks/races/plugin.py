@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from pytest_gpucheck.check import Check, Phase, Test
+from pytest_gpucheck.api.check import Check, Phase, Test
+from pytest_gpucheck.api.findings import Count, Finding, Location, Result, Rule, Unchecked
 from pytest_gpucheck.device.selection import has_real_gpu
-from pytest_gpucheck.findings import Count, Finding, Location, Result, Rule, Unchecked
 from pytest_gpucheck.reporting.text import counted
-from pytest_gpucheck.settings import Setting
+from pytest_gpucheck.settings.settings import Setting
 
 if TYPE_CHECKING:
     from pytest_gpucheck.checks.races.watcher import Watcher

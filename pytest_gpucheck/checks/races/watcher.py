@@ -10,15 +10,16 @@ from typing import Any, TypeVar
 
 import torch
 
-from pytest_gpucheck.check import CannotStart, Run
-from pytest_gpucheck.checks.races import hooks, report
+from pytest_gpucheck.api.check import CannotStart, Run
+from pytest_gpucheck.api.findings import Finding, Location, Unchecked
+from pytest_gpucheck.checks.races import report
 from pytest_gpucheck.checks.races.analysis import Analysis
 from pytest_gpucheck.checks.races.captures import Graph
 from pytest_gpucheck.checks.races.names import Names
-from pytest_gpucheck.device import versions
-from pytest_gpucheck.device.dynamo import never_compiled
+from pytest_gpucheck.device import hooks
 from pytest_gpucheck.device.tap import Tap, open_tap, self_test
-from pytest_gpucheck.findings import Finding, Location, Unchecked
+from pytest_gpucheck.instrument import versions
+from pytest_gpucheck.instrument.dynamo import never_compiled
 
 T = TypeVar("T")
 

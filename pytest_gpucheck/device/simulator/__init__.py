@@ -18,7 +18,7 @@ def install(devices: int, memory_bytes: int) -> None:
     """Before anything uses CUDA; it cannot be undone. CUDA_VISIBLE_DEVICES can lower the count."""
     global _description
     if _description is None:
-        from pytest_gpucheck.device.versions import import_torch
+        from pytest_gpucheck.instrument.versions import import_torch
 
         torch, visible = import_torch(), devices
         if _VISIBLE in os.environ and os.environ[_VISIBLE] != os.environ.get(_IGNORED):

@@ -7,8 +7,8 @@ import importlib.util
 from pathlib import Path
 from typing import Any
 
-from pytest_gpucheck.check import CannotStart
-from pytest_gpucheck.device.build import build
+from pytest_gpucheck.api.check import CannotStart
+from pytest_gpucheck.instrument.build import build
 
 
 def _load() -> Any:

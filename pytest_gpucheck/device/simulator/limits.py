@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from pytest_gpucheck.device.build import torch_folder
 from pytest_gpucheck.device.simulator.patching import C, cuda, is_replaced, refusal, replace, replace_bindings
+from pytest_gpucheck.instrument.build import torch_folder
 
 # By the start of the name of a function in torch._C.
 _FEATURES = {

@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 
 import torch
 
-from pytest_gpucheck.device.dynamo import never_compiled
 from pytest_gpucheck.device.gaps import NotSimulated
+from pytest_gpucheck.instrument.dynamo import never_compiled
 
 C: Any = torch._C
 cuda: Any = torch.cuda

@@ -8,9 +8,8 @@ from types import ModuleType
 
 import torch
 
-from pytest_gpucheck.check import CannotStart
+from pytest_gpucheck.api.check import CannotStart
 from pytest_gpucheck.device import gaps
-from pytest_gpucheck.device.build import cache_folder
 from pytest_gpucheck.device.simulator import (
     attention,
     comm,
@@ -29,7 +28,8 @@ from pytest_gpucheck.device.simulator import (
 )
 from pytest_gpucheck.device.simulator.library import native
 from pytest_gpucheck.device.simulator.patching import cuda
-from pytest_gpucheck.imports import ImportWatcher
+from pytest_gpucheck.instrument.build import cache_folder
+from pytest_gpucheck.instrument.imports import ImportWatcher
 
 _PARTS = (operators, attention, streams, memory, history, graphs, comm, sharing, limits)
 

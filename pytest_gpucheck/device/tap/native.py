@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from pytest_gpucheck.device.build import build, torch_folder
-from pytest_gpucheck.device.tap import effects
-from pytest_gpucheck.sources import origin_prefixes
+from pytest_gpucheck.api.sources import origin_prefixes
+from pytest_gpucheck.device import effects
+from pytest_gpucheck.instrument.build import build, torch_folder
 
 Callback = ctypes.CFUNCTYPE(None)
 Numbers = POINTER(c_int64)

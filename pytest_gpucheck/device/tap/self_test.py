@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from pytest_gpucheck.check import CannotStart
+from pytest_gpucheck.api.check import CannotStart
 from pytest_gpucheck.device import events
 from pytest_gpucheck.device.events import ROW, Event
 

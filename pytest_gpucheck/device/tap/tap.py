@@ -14,12 +14,12 @@ from typing import NamedTuple
 
 import torch
 
-from pytest_gpucheck.check import CannotStart
+from pytest_gpucheck.api.check import CannotStart
+from pytest_gpucheck.api.findings import Location
+from pytest_gpucheck.api.sources import Sources
 from pytest_gpucheck.device import unobserved
 from pytest_gpucheck.device.events import HOST, Layout, Operator, Stream
 from pytest_gpucheck.device.tap import native, self_test
-from pytest_gpucheck.findings import Location
-from pytest_gpucheck.sources import Sources
 
 SANITIZER_IS_ON = (
     "PyTorch's CUDA sanitizer is on, and a process has room for only one of us. "

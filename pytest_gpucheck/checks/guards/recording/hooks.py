@@ -18,7 +18,7 @@ from pytest_gpucheck.checks.guards.obligation import Obligation
 from pytest_gpucheck.checks.guards.recording import compiled, exported, places
 from pytest_gpucheck.checks.guards.recording.trace import SHADOW, SYMBOLIC, Trace
 from pytest_gpucheck.checks.guards.terms import MATH_FUNCTIONS, Unsupported
-from pytest_gpucheck.device.dynamo import never_compiled
+from pytest_gpucheck.instrument.dynamo import never_compiled
 
 # What each method of SymNode means.
 _BINARY = {

@@ -13,8 +13,8 @@ import torch.fx.interpreter
 import torch.fx.traceback
 from torch._guards import TracingContext
 
+from pytest_gpucheck.api.sources import origin_of
 from pytest_gpucheck.checks.guards.obligation import Stack
-from pytest_gpucheck.sources import origin_of
 
 # Frames, innermost first, or the text that an FX node keeps of them.
 Place = tuple[tuple[str, int, str], ...] | str

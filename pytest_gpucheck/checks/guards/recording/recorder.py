@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from pytest_gpucheck.checks.guards.graphs import Graph
-from pytest_gpucheck.imports import ImportWatcher
+from pytest_gpucheck.instrument.imports import ImportWatcher
 
 if TYPE_CHECKING:
     from pytest_gpucheck.checks.guards.recording.hooks import Hooks

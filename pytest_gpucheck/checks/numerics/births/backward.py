@@ -16,7 +16,7 @@ from pytest_gpucheck.checks.numerics.births.calls import Call, Operand
 from pytest_gpucheck.checks.numerics.births.ledger import Birth, Ledger
 from pytest_gpucheck.checks.numerics.births.places import Places, is_made_by_grad_scaler
 from pytest_gpucheck.checks.numerics.births.wording import Place
-from pytest_gpucheck.device.dynamo import never_compiled
+from pytest_gpucheck.instrument.dynamo import never_compiled
 
 _autograd: Any = torch.autograd
 _AccumulateGrad: Any = vars(torch._C._functions)["AccumulateGrad"]

@@ -14,7 +14,7 @@ from pytest_gpucheck.checks.numerics.births.calls import Call, Kinds, Operand, u
 from pytest_gpucheck.checks.numerics.births.causes import COMPILED_REGION
 from pytest_gpucheck.checks.numerics.births.ledger import Ledger
 from pytest_gpucheck.checks.numerics.births.wording import Place
-from pytest_gpucheck.device.dynamo import never_compiled
+from pytest_gpucheck.instrument.dynamo import never_compiled
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
+from pytest_gpucheck.api.findings import Evidence, Finding, Location
 from pytest_gpucheck.checks.numerics.births import operators
 from pytest_gpucheck.checks.numerics.births.calls import Call, Kinds, Operand
 from pytest_gpucheck.checks.numerics.births.wording import Place, describe
-from pytest_gpucheck.findings import Evidence, Finding, Location
 
 # A loop may give birth on one line without end. Past these counts, births share a text and then a verdict.
 _DESCRIBED_PER_LINE = 16

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from pytest_gpucheck.checks.numerics.births.calls import Kinds, Operand
-from pytest_gpucheck.device.build import build, load_module
+from pytest_gpucheck.instrument.build import build, load_module
 
 _DTYPES = {
     "Half": "float16",

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from pytest_gpucheck.api.findings import Location
+from pytest_gpucheck.api.sources import Sources, origin_of
 from pytest_gpucheck.checks.numerics.births import native, operators
 from pytest_gpucheck.checks.numerics.births.calls import Call
 from pytest_gpucheck.checks.numerics.births.wording import Place
-from pytest_gpucheck.device.build import torch_folder
-from pytest_gpucheck.findings import Location
-from pytest_gpucheck.sources import Sources, origin_of
+from pytest_gpucheck.instrument.build import torch_folder
 
 MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
 AMP = str(torch_folder() / "amp") + os.sep

@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 
-from pytest_gpucheck.check import CannotStart, Run
+from pytest_gpucheck.api.check import CannotStart, Run
+from pytest_gpucheck.api.findings import Location, Result, Unchecked
 from pytest_gpucheck.checks.numerics.births import native, operators
 from pytest_gpucheck.checks.numerics.births.backward import Backward
 from pytest_gpucheck.checks.numerics.births.calls import Call, Operand
@@ -26,11 +27,10 @@ from pytest_gpucheck.checks.numerics.births.places import (
     caller,
     will_inspect_numbers,
 )
-from pytest_gpucheck.device.build import torch_folder
-from pytest_gpucheck.device.dynamo import never_compiled
 from pytest_gpucheck.device.unobserved import unobserved
-from pytest_gpucheck.findings import Location, Result, Unchecked
-from pytest_gpucheck.imports import ImportWatcher
+from pytest_gpucheck.instrument.build import torch_folder
+from pytest_gpucheck.instrument.dynamo import never_compiled
+from pytest_gpucheck.instrument.imports import ImportWatcher
 
 _PRINTING = str(torch_folder() / "_tensor_str.py")
 _DISTRIBUTIONS = str(torch_folder() / "distributions")

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pytest_gpucheck.api.findings import Evidence, Finding, Location
 from pytest_gpucheck.checks.numerics.births.calls import Call, Kinds, Operand
 from pytest_gpucheck.checks.numerics.births.causes import Circumstances, likely_cause
-from pytest_gpucheck.findings import Evidence, Finding, Location
 
 _SHOWN_INPUTS = 6
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from pytest_gpucheck.settings import unknown_name
+from pytest_gpucheck.settings.settings import unknown_name
 
 
 class BadWatchpoint(ValueError):

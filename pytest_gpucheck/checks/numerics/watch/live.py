@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
+from pytest_gpucheck.api.sources import Sources
 from pytest_gpucheck.checks.numerics.watch import modules
 from pytest_gpucheck.checks.numerics.watch.conditions import BadWatchpoint
 from pytest_gpucheck.checks.numerics.watch.dump_writer import DumpWriter
@@ -21,7 +22,6 @@ from pytest_gpucheck.checks.numerics.watch.report import Watch
 from pytest_gpucheck.checks.numerics.watch.statistics import InMemory
 from pytest_gpucheck.checks.numerics.watch.targets import Target, no_match
 from pytest_gpucheck.checks.numerics.watch.watchpoint import Reading, Registry
-from pytest_gpucheck.sources import Sources
 
 
 @dataclass(eq=False)

@@ -15,8 +15,8 @@ from torch.nn.modules import module as module_hooks
 from torch.optim import optimizer as optimizer_hooks
 from torch.utils._python_dispatch import _disable_current_modes
 
-from pytest_gpucheck.device.dynamo import never_compiled
 from pytest_gpucheck.device.unobserved import unobserved
+from pytest_gpucheck.instrument.dynamo import never_compiled
 
 
 class Listener(Protocol):

@@ -7,8 +7,8 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from pytest_gpucheck.api.findings import Evidence, Finding, Location, Result, Unchecked
 from pytest_gpucheck.checks.numerics.watch.watchpoint import Hit, Reading, Watchpoint
-from pytest_gpucheck.findings import Evidence, Finding, Location, Result, Unchecked
 
 if TYPE_CHECKING:
     from pytest_gpucheck.checks.numerics.watch.statistics import Values

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from pytest_gpucheck.checks.numerics.watch.conditions import BadWatchpoint
-from pytest_gpucheck.settings import unknown_name
+from pytest_gpucheck.settings.settings import unknown_name
 
 KINDS = ("param", "grad", "buffer", "input", "output")
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from pytest_gpucheck.device.dynamo import never_compiled
 from pytest_gpucheck.device.simulator.patching import C
+from pytest_gpucheck.instrument.dynamo import never_compiled
 
 c10d = C._distributed_c10d
 

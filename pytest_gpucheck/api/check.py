@@ -1,0 +1,102 @@
+"""The interface between a check and whatever runs it: pytest, a child process or a script."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar, cast
+
+from pytest_gpucheck.api.findings import Deferred, Result, Rule
+from pytest_gpucheck.api.sources import Sources
+from pytest_gpucheck.settings.settings import Setting
+
+if TYPE_CHECKING:
+    import pytest
+
+T = TypeVar("T")
+Phase = Literal["setup", "call", "teardown"]
+DeviceKind = Literal["cuda", "sim", "none"]
+
+
+class CannotStart(Exception):
+    """A check or device cannot work here. The message says why and what to do, with no traceback."""
+
+
+@dataclass
+class Run:
+    """What the checks of one process share."""
+
+    root: Path
+    values: Mapping[str, Any] = field(default_factory=dict)  # Settings by ini key.
+    config: pytest.Config | None = None  # None outside pytest.
+    device: DeviceKind = "none"
+
+    def __post_init__(self) -> None:
+        self.sources = Sources(self.root)
+
+    def __getitem__(self, setting: Setting[T]) -> T:
+        return cast(T, self.values.get(setting.key, setting.default))
+
+
+@dataclass(frozen=True)
+class Test:
+    """The unit that findings belong to. Outside pytest it is a script, and has no item."""
+
+    __test__ = False  # Not a test class, if a test module imports it.
+
+    nodeid: str
+    item: pytest.Item | None = None
+
+    def markers(self, name: str) -> list[pytest.Mark]:
+        return list(self.item.iter_markers(name)) if self.item else []
+
+    def uses_fixture(self, name: str) -> bool:
+        return name in getattr(self.item, "fixturenames", ())
+
+
+class Check:
+    """Override what you need. An exception is reported as the check's fault, never as the test's.
+
+    A check is created in every run, so its module and `__init__` leave heavy imports to `start`.
+    """
+
+    name: ClassVar[str]
+    rules: ClassVar[tuple[Rule, ...]] = ()
+    on_by_default: ClassVar[bool] = True
+    needs_device: ClassVar[bool] = False  # With no GPU, selecting the check brings the simulator.
+    # Declared by the plugin for built-in checks; others use pytest's own hooks.
+    settings: ClassVar[tuple[Setting[Any], ...]] = ()
+    markers: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, run: Run, selected: bool) -> None:
+        self.run = run
+        self.selected = selected
+
+    def applies_to(self, test: Test) -> bool:
+        """Also asked of checks that are not selected, so that a marker or fixture can ask for one."""
+        return self.selected
+
+    def start(self) -> None:
+        """Once per process: at once if selected, else before the first test that it applies to."""
+
+    def begin_test(self, test: Test) -> None:
+        """Before the test's fixtures are set up."""
+
+    def after_phase(self, test: Test, phase: Phase) -> Iterable[Result]:
+        """Yields what is new since the last call. "teardown" always comes, and is the last."""
+        return ()
+
+    def finish(self, deferred: Sequence[Deferred], interrupted: bool) -> Iterable[Result]:
+        """Once per run, in the process that reports, where `start` may not have been called.
+
+        Findings and unchecked results name their test in `nodeid`.
+        """
+        return ()
+
+    def summarize(self, counts: Mapping[str, int]) -> str:
+        """A phrase for the summary, from the totals of the counts that this check yielded."""
+        return ""
+
+    def stop(self) -> None:
+        """Undoes `start`."""

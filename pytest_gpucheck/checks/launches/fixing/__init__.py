@@ -1,0 +1,1 @@
+"""Works out the edits that repair a launch, and writes them."""

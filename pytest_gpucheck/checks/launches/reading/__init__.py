@@ -1,0 +1,1 @@
+"""Reads C++ and CUDA files into tokens, names and functions."""

@@ -1,0 +1,177 @@
+"""Tells code from comments and literals, and splits it into tokens. Offsets are always the file's own."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from pytest_gpucheck.checks.launches.limits import MAX_NESTING, TOO_DEEP, Unreadable
+
+if TYPE_CHECKING:
+    from pytest_gpucheck.checks.launches.reading.source import SourceFile
+
+# One character stands in for each conditional directive, so that it is a token like any other.
+IF, ELSE, ENDIF = "\x01", "\x02", "\x03"
+MARKERS = frozenset((IF, ELSE, ENDIF))
+CHEVRONS = "<<<"
+OPENERS = {"(": ")", "[": "]", "{": "}", IF: ENDIF}
+CLOSERS = frozenset(OPENERS.values())
+
+# No closing delimiter is required, so no match can fail late and make the scan quadratic.
+_NOT_CODE = re.compile(
+    r"""
+      /(?: /[^\n\\]*(?:\\(?:[ \t]*\r?\n)?[^\n\\]*)* | \*.*?(?:\*/|\Z) )
+    | "(?: (?<=R")([^\s()\\"]{0,16})\(.*?(?:\)\1"|\Z) | [^"\\\n]*(?:\\(?:\r\n|.)[^"\\\n]*)*"? )
+    | '(?! (?<=[0-9a-fA-F]')[0-9a-fA-F](?!') ) [^'\\\n]*(?:\\(?:\r\n|.)[^'\\\n]*)*'?
+    | \\[ \t]*\r?\n
+    | \x01 | \x02 | \x03
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+_SPACED_CHEVRONS = re.compile(r"<(\s*)<(\s*)<")
+_TOKEN = re.compile(r"""\d[\w.']*|[\w$]+|"[ ]*"|<<<|::|->|\.\.\.|\#\#|&&|\|\||[-=!<>+*/|&^%]=|\S""")
+_BLANK_PUNCTUATION = bytes(code if chr(code).isalnum() or code == ord("_") else 32 for code in range(128))
+
+
+@dataclass(slots=True, eq=False)
+class Token:
+    text: str
+    start: int
+    file: SourceFile
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.text)
+
+
+def blank_non_code(content: str) -> tuple[str, list[tuple[int, int]]]:
+    """The text with blanks for comments, line splices and the inside of literals; and the comments' spans."""
+    comments: list[tuple[int, int]] = []
+
+    def blank(match: re.Match[str]) -> str:
+        start, end = match.span()
+        first = content[start]
+        if first == "/":
+            comments.append((start, end))
+        elif first == '"' and end - start > 1:
+            return '"' + " " * (end - start - 2) + '"'
+        elif first == "'":
+            return "1".ljust(end - start)
+        return " " * (end - start)
+
+    def join(match: re.Match[str]) -> str:
+        names_operator = code[max(0, match.start() - 40) : match.start()].rstrip().endswith("operator")
+        return ("  <" if names_operator else CHEVRONS) + match[1] + match[2]
+
+    code = _NOT_CODE.sub(blank, content)
+    return _SPACED_CHEVRONS.sub(join, code), comments
+
+
+def tokenize(code: str, start: int, end: int, file: SourceFile) -> list[Token]:
+    return [Token(match[0], match.start(), file) for match in _TOKEN.finditer(code, start, end)]
+
+
+def split_tokens(code: str) -> list[str]:
+    return _TOKEN.findall(code)
+
+
+def words_of(text: str) -> frozenset[str]:
+    """Several times faster than a regular expression, which matters since it reads the whole project."""
+    return frozenset(text.encode("ascii", "replace").translate(_BLANK_PUNCTUATION * 2).decode().split())
+
+
+def is_name(text: str) -> bool:
+    return text[:1].isalpha() or text[:1] == "_"
+
+
+class Tokens:
+    """A run of tokens whose brackets are matched. `texts` has an empty string past either end."""
+
+    def __init__(self, tokens: Sequence[Token]) -> None:
+        self.tokens = tokens
+        self.texts = [token.text for token in tokens] + ["", "", ""]
+        self.partner: dict[int, int] = {}
+        opened: list[int] = []
+        for index, text in enumerate(self.texts):
+            if text in OPENERS:
+                opened.append(index)
+                if len(opened) > MAX_NESTING:
+                    raise Unreadable(TOO_DEEP)
+            elif text in CLOSERS:
+                if not opened or OPENERS[self.texts[opened[-1]]] != text:
+                    raise Unreadable("its brackets do not balance")
+                self.partner[index] = opener = opened.pop()
+                self.partner[opener] = index
+        if opened:
+            raise Unreadable("its brackets do not balance")
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def after(self, index: int) -> int:
+        """The next index at the same level of brackets."""
+        return self.partner[index] + 1 if self.texts[index] in OPENERS else index + 1
+
+    def find(self, text: str, start: int, end: int) -> int:
+        """The first `text` outside brackets, or `end`."""
+        while start < end and self.texts[start] != text:
+            start = self.after(start)
+        return min(start, end)
+
+    def after_template_arguments(self, index: int) -> int:
+        """The index past `<...>` if that starts at `index`, else `index`."""
+        depth, at = 0, index
+        for _ in range(256 if self.texts[index] == "<" else 0):
+            text = self.texts[at]
+            if text in CLOSERS or text in ("", ";", "{", "=", CHEVRONS):
+                break
+            depth += (text == "<") - (text == ">")
+            at = self.after(at)
+            if not depth:
+                return at
+        return index
+
+    def before_template_arguments(self, index: int) -> int:
+        """The index before `<...>` if that ends at `index`, else `index`."""
+        depth, at = 0, index
+        for _ in range(256 if self.texts[index] == ">" else 0):
+            text = self.texts[at]
+            if text in OPENERS or text in ("", ";"):
+                break
+            depth += (text == ">") - (text == "<")
+            at = (self.partner[at] if text in CLOSERS else at) - 1
+            if not depth:
+                return at
+        return index
+
+    def qualified_start(self, index: int) -> int:
+        """Where the expression `a::b<c>::d.e` starts that ends with the name at `index`."""
+        while (joint := self.texts[index - 1]) in ("::", ".", "->", "template", "##"):
+            if joint == "template":
+                index -= 1
+                continue
+            owner = self.before_template_arguments(index - 2)
+            while joint != "::" and self.texts[owner] in (")", "]"):
+                owner = self.partner[owner] - 1
+            if not is_name(self.texts[owner]) or self.texts[owner] in ("return", "else", "do"):
+                return index - 1
+            index = owner
+        return index
+
+    def arguments(self, start: int, end: int) -> list[range]:
+        """Splits at the commas that are outside brackets and template arguments."""
+        parts, first, index = [], start, start
+        while index < end:
+            text = self.texts[index]
+            if text == ",":
+                parts.append(range(first, index))
+                first = index + 1
+            elif text == "<" and is_name(self.texts[index - 1]):
+                past = self.after_template_arguments(index)
+                if index < past <= end and (past == end or self.texts[past] in ("(", "::", "{", ",")):
+                    index = past
+                    continue
+            index = self.after(index)
+        return [*parts, range(first, end)] if end > start else []

@@ -1,0 +1,30 @@
+"""Accesses that the user declares for a kernel that we cannot see."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+
+from pytest_gpucheck.api import declare
+from pytest_gpucheck.device.events import READ, WRITE
+from pytest_gpucheck.instrument.dynamo import never_compiled
+from pytest_gpucheck.instrument.patches import Patches
+
+if TYPE_CHECKING:
+    from pytest_gpucheck.checks.races.watcher import Watcher
+
+
+def install(watcher: Watcher, patches: Patches) -> None:
+    tap = watcher.tap
+
+    def touch(name: str, reads: Sequence[torch.Tensor], writes: Sequence[torch.Tensor]) -> None:
+        op = tap.operator_id(" ".join(name.split()), "reads", "writes")
+        for argument, (kind, tensors) in enumerate([(READ, reads), (WRITE, writes)]):
+            for tensor in tensors:
+                if tensor.is_cuda and not torch._C._dispatch_keys(tensor).has(torch.DispatchKey.Python):
+                    tap.touch(kind, op, argument, tensor)
+
+    declare.listener = never_compiled(lambda *declared: watcher.attempt(touch, *declared))
+    patches.callback(setattr, declare, "listener", None)

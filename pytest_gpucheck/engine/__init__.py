@@ -1,0 +1,1 @@
+"""Finds the checks and drives them, in a test's process, in its children and in scripts."""

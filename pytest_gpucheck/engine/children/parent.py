@@ -1,0 +1,157 @@
+"""Tells children what to check, and adds their results to those of the running test."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from pytest_gpucheck.api.check import Check, Phase, Test
+from pytest_gpucheck.api.findings import Count, Finding, Result, Unchecked
+from pytest_gpucheck.engine.children import child, journal, names
+from pytest_gpucheck.engine.engine import Engine
+from pytest_gpucheck.policy.results import merged
+from pytest_gpucheck.settings.settings import ENABLED
+
+# The others have no use there: a process's context ends with it, and `launches` reads source files.
+_CHECKS_FOR_CHILDREN = ("races", "guards", "numerics")
+_MUST_BE_CLEAN = {"races": "no_race"}  # A check's marker that makes its findings errors.
+
+
+def follow_children(engine: Engine) -> None:
+    """Call it before the device is opened."""
+    if sys.platform == "linux":
+        engine.companions.append(Children(engine))
+        if engine.run[ENABLED]:
+            child.resign()
+
+
+class Children:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._pid = os.getpid()
+        self._resources = contextlib.ExitStack()
+        self._folder: Path | None = None
+        self._planned: list[Check] = []
+        self._readers: dict[str, journal.Reader] = {}
+        self._problem = ""
+        self._tallied: set[Count] = set()
+
+    def start(self) -> None:
+        """Children may be started before the first test, as a module is imported."""
+        self._announce()
+
+    def begin_test(self) -> None:
+        self._tallied.clear()
+        self._announce()
+
+    def after_phase(self, test: Test, phase: Phase, own: list[Result]) -> list[Result]:
+        checks = {check.name: check for check in self._engine.active if check in self._planned}
+        if self._problem:
+            return [Unchecked(self._problem, name, test.nodeid) for name in checks]
+        if not self._folder or os.getpid() != self._pid:
+            return []
+        try:
+            results = list(self._adopt(self._read(self._folder), test, checks)) if checks else []
+        except (OSError, ValueError) as error:
+            reason = f"the results of child processes could not be read: {error!r}"
+            results = [Unchecked(reason, name, test.nodeid) for name in checks]
+        if phase == "teardown":
+            results += self._tallied.difference(result for result in own if isinstance(result, Count))
+        if phase == "teardown" and not self._engine.run[ENABLED]:  # A marker asked, for this test alone.
+            self.stop()
+        return results
+
+    def stop(self) -> None:
+        if os.getpid() != self._pid:  # In a fork, which reports to the same folder.
+            return
+        self._resources.close()
+        self._folder, self._planned, self._readers = None, [], {}
+
+    def _announce(self) -> None:
+        engine, run = self._engine, self._engine.run
+        wanted = [
+            check
+            for check in engine.checks.values()
+            if check.name in _CHECKS_FOR_CHILDREN and (check.selected or check in engine.active)
+        ]
+        if os.getpid() != self._pid or wanted == self._planned:
+            return
+        classes = [f"{type(check).__module__}:{type(check).__name__}" for check in wanted]
+        self._planned = wanted
+        child.watch_forks(wanted)
+        try:
+            if not self._folder:
+                child.resign()
+                self._folder = journal.make_folder()
+                self._resources.callback(shutil.rmtree, self._folder, ignore_errors=True)
+                self._resources.enter_context(child.descendants_report_to(self._folder))
+            journal.Plan(str(run.root), dict(run.values), run.device, classes).write(self._folder)
+        except OSError as error:
+            self._problem = f"child processes cannot report, for want of a temporary folder: {error}"
+
+    def _read(self, folder: Path) -> dict[journal.Reader | None, list[Result]]:
+        for path in (folder / "children").iterdir():
+            if path.name not in self._readers:
+                self._readers[path.name] = journal.Reader(path)
+        found: dict[journal.Reader | None, list[Result]] = {
+            None: [
+                Unchecked(f"a child imported torch, but could not load gpucheck ({why})")
+                for why in journal.take_strangers(folder)
+            ]
+        }
+        silent = journal.ask(self._readers.values())
+        for key, reader in list(self._readers.items()):
+            is_alive = reader.is_alive()  # Asked first: what a dead child has written is complete.
+            found[reader] = reader.take()
+            if reader in silent:
+                found[reader].append(Unchecked("it is still running, and did not say what it has found"))
+            if not is_alive:
+                if not reader.ended_well:
+                    found[reader].append(Unchecked("it was killed, or crashed, before its checks ended"))
+                reader.remove()
+                del self._readers[key]
+        return found
+
+    def _adopt(
+        self, found: dict[journal.Reader | None, list[Result]], test: Test, checks: dict[str, Check]
+    ) -> Iterator[Result]:
+        findings: list[Finding] = []
+        finders: defaultdict[object, list[str]] = defaultdict(list)
+        for reader, results in sorted(found.items(), key=lambda item: item[0].name if item[0] else ""):
+            name = reader.name if reader else ""
+            for finding in merged(one for one in results if isinstance(one, Finding) and one.check in checks):
+                findings.append(finding)
+                finders[finding.cause].append(name)
+            for result in results:
+                if not isinstance(result, Finding):
+                    yield from self._as_own(result, name, test, checks)
+        for finding in merged(findings, repeated=True):
+            marker = _MUST_BE_CLEAN.get(finding.check)
+            yield replace(
+                finding,
+                message=f"{finding.message}, in {names.listing(finders[finding.cause])}",
+                details={**finding.details, "processes": finders[finding.cause]},
+                nodeid=test.nodeid,
+                enforced=bool(marker and test.markers(marker)),
+            )
+
+    def _as_own(self, result: Result, name: str, test: Test, checks: dict[str, Check]) -> Iterator[Result]:
+        if result.check and result.check not in checks:
+            return
+        if isinstance(result, Unchecked):
+            reason = f"{name}: {result.reason}" if name else result.reason
+            yield from (
+                Unchecked(reason, check, test.nodeid) for check in checks if result.check in ("", check)
+            )
+        elif not isinstance(result, Count):
+            yield replace(result, nodeid=test.nodeid)
+        elif not checks[result.check].needs_device:
+            yield result
+        else:  # These count tests, such as those that used the GPU, so a test adds one at most.
+            self._tallied.add(result)

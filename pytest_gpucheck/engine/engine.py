@@ -1,0 +1,194 @@
+"""Drives the checks of one process, and keeps their faults away from the code under test."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import ClassVar, Protocol, TypeVar
+
+from pytest_gpucheck.api.check import CannotStart, Check, Phase, Run, Test
+from pytest_gpucheck.api.findings import Count, Deferred, Finding, Result, Rule, Unchecked, encode
+from pytest_gpucheck.reporting import manual
+from pytest_gpucheck.settings.settings import CHECKS, ENABLED, BadSetting, unknown_name
+
+AnyCheck = TypeVar("AnyCheck", bound=Check)
+# The xdist controller collects nothing, so it does not load the conftests of subfolders.
+_UNKNOWN_AT_THE_END = "the process that reports does not know this check: register it in the root conftest.py"
+
+
+def is_selected(check: type[Check], listed: Sequence[str]) -> bool:
+    """A list of only `+name` and `-name` changes the default; any other starts from nothing."""
+    selected = check.on_by_default and all(entry[0] in "+-" for entry in listed)
+    for entry in listed:
+        name = entry.lstrip("+-")
+        if name in (check.name, "all") or (name == "default" and check.on_by_default):
+            selected = not entry.startswith("-")
+    return selected
+
+
+def describe_fault(check_name: str, error: BaseException) -> str:
+    if isinstance(error, CannotStart):
+        return str(error)
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    where = f"{Path(frame.filename).name}:{frame.lineno}"
+    return f"a fault in gpucheck's {check_name} check, not in the test: {error!r} at {where}"
+
+
+class Companion(Protocol):
+    """Follows an engine's tests, and brings results that its checks did not yield: those of children."""
+
+    def start(self) -> None: ...
+    def begin_test(self) -> None: ...
+    def after_phase(self, test: Test, phase: Phase, own: list[Result]) -> list[Result]: ...
+    def stop(self) -> None: ...
+
+
+class Engine:
+    running: ClassVar[set[Engine]] = set()  # Those that have started a check: checks patch global state.
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.checks: dict[str, Check] = {}
+        self.rules: dict[str, Rule] = {}
+        self.active: list[Check] = []  # Those that are watching the current test.
+        self.companions: list[Companion] = []
+        self._started: dict[str, str] = {}  # By name: why it failed to start, or "".
+        self._faults: list[Result] = []
+
+    def add(self, check_classes: Iterable[type[Check]]) -> None:
+        for cls in check_classes:
+            if type(self.checks.get(cls.name)) is cls:
+                continue
+            if cls.name in self.checks:
+                raise BadSetting(f"two checks are named '{cls.name}'.")
+            self.checks[cls.name] = cls(self.run, self.run[ENABLED] and is_selected(cls, self.run[CHECKS]))
+            for rule in cls.rules:
+                if rule.name in self.rules:
+                    raise BadSetting(f"two checks have a rule named '{rule.name}'.")
+                built_in = cls.__module__.startswith("pytest_gpucheck.")
+                pointer = manual.pointer(cls.name, rule.name) if built_in else rule.help
+                self.rules[rule.name] = replace(rule, help=pointer, check=cls.name)
+
+    def get(self, cls: type[AnyCheck]) -> AnyCheck:
+        check = self.checks[cls.name]
+        assert isinstance(check, cls)
+        return check
+
+    @property
+    def selected(self) -> list[Check]:
+        return [check for check in self.checks.values() if check.selected]
+
+    def refuse_unknown_checks(self) -> None:
+        for entry in self.run[CHECKS]:
+            if (name := entry.lstrip("+-")) not in ("all", "default", *self.checks):
+                raise BadSetting(f"{CHECKS.option}: {unknown_name('check', name, [*self.checks, 'all'])}")
+
+    def start_selected(self) -> None:
+        for check in self.selected:
+            if reason := self._start(check):
+                raise CannotStart(
+                    f"the {check.name} check cannot start: {reason}\n"
+                    f"To run the other checks alone, pass {CHECKS.option}=-{check.name}"
+                )
+        for companion in self.companions:
+            companion.start()
+
+    def begin_test(self, test: Test) -> None:
+        self.active = []
+        for check in list(self.checks.values()):
+            try:
+                if not check.applies_to(test):
+                    continue
+                if reason := self._start(check):
+                    raise CannotStart(reason)
+                check.begin_test(test)
+                self.active.append(check)
+            except Exception as error:
+                self._faults.append(Unchecked(describe_fault(check.name, error), check.name, test.nodeid))
+        for companion in self.companions:
+            companion.begin_test()
+
+    def after_phase(self, test: Test, phase: Phase, only: Sequence[Check] | None = None) -> list[Result]:
+        results, self._faults = self._faults, []
+        for check in self.active if only is None else only:
+            results += self._gather(check, test.nodeid, check.after_phase, test, phase)
+        for companion in self.companions:
+            results += companion.after_phase(test, phase, results)
+        return results
+
+    def finish(self, deferred: Sequence[Deferred], interrupted: bool) -> list[Result]:
+        results: list[Result] = [
+            Unchecked(_UNKNOWN_AT_THE_END, work.check, work.nodeid)
+            for work in deferred
+            if work.check not in self.checks
+        ]
+        for check in self.checks.values():
+            own = [work for work in deferred if work.check == check.name]
+            if not (own or check.selected):
+                continue
+            for result in self._gather(check, "", check.finish, own, interrupted):
+                if isinstance(result, Unchecked) and not result.nodeid and own:
+                    # A fault here may have cost the verdict of any test that was waiting for one.
+                    results += [replace(result, nodeid=nodeid) for nodeid in {work.nodeid for work in own}]
+                else:
+                    results.append(result)
+        return results
+
+    def phrases(self, counts: Mapping[str, Mapping[str, int]]) -> list[str]:
+        """What the checks have to say in the summary."""
+        phrases = []
+        for name, check in self.checks.items():
+            if check.selected or name in counts:
+                try:
+                    phrase = check.summarize(Counter(counts.get(name, {})))
+                except Exception as error:
+                    phrase = describe_fault(check.name, error)
+                phrases += [f"{name}: {phrase}"] if phrase else []
+        return phrases
+
+    def stop(self) -> None:
+        self.running.discard(self)
+        for companion in self.companions:
+            companion.stop()
+        while self._started:
+            name, failure = self._started.popitem()
+            if not failure:
+                with contextlib.suppress(Exception):  # Every verdict is already in.
+                    self.checks[name].stop()
+
+    def _start(self, check: Check) -> str:
+        if check.name not in self._started:
+            try:
+                check.start()
+                self._started[check.name] = ""
+                self.running.add(self)
+            except Exception as error:
+                self._started[check.name] = describe_fault(check.name, error)
+        return self._started[check.name]
+
+    def _gather(
+        self, check: Check, nodeid: str, method: Callable[..., Iterable[Result]], *arguments: object
+    ) -> list[Result]:
+        results: list[Result] = []
+        try:
+            for result in method(*arguments):
+                results.append(self._label(result, check, nodeid))
+        except Exception as error:
+            results.append(Unchecked(describe_fault(check.name, error), check.name, nodeid))
+        return results
+
+    def _label(self, result: Result, check: Check, nodeid: str) -> Result:
+        if isinstance(result, Count):
+            result = replace(result, check=result.check or check.name)
+        else:
+            result = replace(result, check=result.check or check.name, nodeid=result.nodeid or nodeid)
+        if isinstance(result, Finding):
+            rule = self.rules[result.rule]
+            result = replace(result, severity="error" if result.enforced else rule.severity, help=rule.help)
+        json.dumps(encode(result))  # What cannot be sent is the check's fault now, not a crash later.
+        return result

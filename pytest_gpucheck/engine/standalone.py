@@ -1,0 +1,195 @@
+"""Checks code that runs outside pytest: a script, a `with` block, or a test's child process."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pytest_gpucheck.api.check import CannotStart, Run, Test
+from pytest_gpucheck.api.files import BadFile
+from pytest_gpucheck.api.findings import Deferred, Finding, Result, Unchecked
+from pytest_gpucheck.device import gaps, selection
+from pytest_gpucheck.engine import registry
+from pytest_gpucheck.engine.children.parent import follow_children
+from pytest_gpucheck.engine.engine import Engine
+from pytest_gpucheck.policy.policy import Judge, Policy
+from pytest_gpucheck.policy.results import Results
+from pytest_gpucheck.policy.upkeep import Extent, review
+from pytest_gpucheck.reporting import terminal
+from pytest_gpucheck.settings import ini_files
+from pytest_gpucheck.settings.settings import CHECKS, ENABLED, STRICT, BadSetting, normal_key, unknown_name
+
+# A program keeps its memory and its settings on purpose, and `gpucheck scan` looks at sources.
+_CHECKS_FOR_TESTS = ["-context", "-launches"]
+
+
+@contextlib.contextmanager
+def running_engine(root: Path, values: Mapping[str, Any]) -> Iterator[Engine]:
+    """The device and the selected built-in checks, started. `values` are as in `Run.values`."""
+    engine = Engine(Run(root, values))
+    follow_children(engine)
+    try:
+        engine.add(registry.check_classes())
+        needed = any(check.needs_device for check in engine.selected)
+        engine.run.device = selection.open_device(engine.run, needed)
+        engine.start_selected()
+        yield engine
+    finally:
+        engine.stop()
+
+
+@contextlib.contextmanager
+def watching(engine: Engine, nodeid: str) -> Iterator[list[Result]]:
+    """Runs the block as one test. However it ends, the list then holds what the checks yielded, unjudged."""
+    test = Test(nodeid)
+    engine.begin_test(test)
+    results = engine.after_phase(test, "setup")
+    try:
+        yield results
+    finally:
+        results += engine.after_phase(test, "call")
+        results += engine.after_phase(test, "teardown")
+        checks = [check for check in engine.selected if check.needs_device] or engine.selected
+        results += [Unchecked(reason, check.name, nodeid) for reason in gaps.take() for check in checks]
+
+
+def read_settings(folder: Path, given: Mapping[str, Any]) -> tuple[Path, dict[str, Any]]:
+    """The root directory and the settings of the project around `folder`; `given` overrides them, by key."""
+    import pytest
+
+    try:
+        root, in_file = ini_files.find(folder)
+    except (pytest.UsageError, pytest.fail.Exception) as error:
+        raise BadSetting(str(error)) from None
+    known = {setting.key: setting for setting in registry.settings_of_checking()}
+    written = {key: value for name, value in in_file.items() if (key := normal_key(name)) in known}
+    values = {key: known[key].parse_ini(value, root) for key, value in written.items()}
+    checks = values.get(CHECKS.key, CHECKS.default) + _CHECKS_FOR_TESTS
+    for name, value in given.items():
+        key = "gpucheck_" + normal_key(name).removeprefix("gpucheck_")
+        if key not in known:
+            short = [key.removeprefix("gpucheck_") for key in known if key != ENABLED.key]
+            raise BadSetting(unknown_name("setting", key.removeprefix("gpucheck_"), short))
+        values[key] = known[key].parse(value, folder, name)
+        if key == CHECKS.key:
+            checks = checks + values[key] if all(entry[0] in "+-" for entry in values[key]) else values[key]
+        _refuse_unknown_names(Run(root, {key: values[key]}))
+    return root, {**values, CHECKS.key: checks, ENABLED.key: True}
+
+
+def _refuse_unknown_names(run: Run) -> None:
+    """Not for the ini file's settings, which may name the checks and rules of a conftest."""
+    engine = Engine(run)
+    engine.add(registry.check_classes())
+    engine.refuse_unknown_checks()
+    Policy(engine).refuse_unknown_rules()
+
+
+@dataclass
+class Verdict:
+    results: Results = field(default_factory=Results)
+    notes: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.results.errors or self.problems)
+
+    def text(self, unit: str) -> str:
+        names = {finding.nodeid for finding in self.results.findings}
+        lines = terminal.summary(self.results, self.notes, self.problems, in_full=names, unit=unit)
+        return "\n".join(text for text, _ in lines)
+
+
+@contextlib.contextmanager
+def judged(policy: Policy, name: str, verdict: Verdict) -> Iterator[None]:
+    """Checks the block under the project's policy, and fills `verdict` in however it ends."""
+    engine, finished, interrupted = policy.engine, False, False
+    found: list[Result] = []
+    process = os.getpid()
+    try:
+        with watching(engine, name) as found:
+            try:
+                yield
+                finished = True
+            except SystemExit as stop:
+                finished = not stop.code
+                raise
+            except KeyboardInterrupt:
+                interrupted = True
+                raise
+    finally:
+        if os.getpid() == process:  # A forked child leaves through here too.
+            found += engine.finish([work for work in found if isinstance(work, Deferred)], interrupted)
+            checks = [check.name for check in engine.active]
+            if not finished:
+                found += [Unchecked("it stopped before its end", check, name) for check in checks]
+            device = selection.describe_device(engine.run)
+            results = verdict.results = Results.of(
+                device, [name] if checks else [], Judge(policy).apply(found)
+            )
+            results.rules = engine.rules
+            verdict.notes, verdict.problems = review(policy, results, Extent({name: checks}))
+            verdict.notes[:0] = engine.phrases(results.counts)
+            results.unused = []  # The project's suppressions are there for its tests too.
+            if engine.run[STRICT] and results.unchecked:
+                verdict.problems.append("strict is set, and something went unchecked")
+
+
+@dataclass
+class Report:
+    """What `checking` found. It is filled in when the block ends."""
+
+    findings: list[Finding] = field(default_factory=list)
+    silenced: list[Finding] = field(default_factory=list)
+    unchecked: list[Unchecked] = field(default_factory=list)
+
+
+class ChecksFailed(AssertionError):
+    """The block under `checking` has an error. The message is the whole report."""
+
+
+@contextlib.contextmanager
+def checking(*, fail: bool = True, **settings: Any) -> Iterator[Report]:
+    """Checks the block. Enter it before anything touches the device.
+
+    `settings` are ini keys without `gpucheck_`, and override the project's. An error raises `ChecksFailed`,
+    unless `fail` is false or the block raises by itself; whatever else there is to say goes to stderr.
+    """
+    report, verdict = Report(), Verdict()
+    caller = sys._getframe(2)
+    with contextlib.ExitStack() as stack:
+        try:
+            root, values = read_settings(Path.cwd(), settings)
+            if not (nested := bool(Engine.running)):
+                policy = Policy(stack.enter_context(running_engine(root, values)))
+                policy.read_baseline()
+        except (BadSetting, BadFile) as error:
+            raise CannotStart(str(error)) from None
+        if nested:
+            report.unchecked.append(Unchecked("gpucheck is already running, and reports this block itself"))
+            yield report
+            return
+        name = f"{policy.engine.run.sources.relative(caller.f_code.co_filename)}::{caller.f_code.co_name}"
+        del caller
+        raising = False
+        try:
+            with judged(policy, name, verdict):
+                yield report
+            raising = fail and verdict.failed
+        finally:
+            results = verdict.results
+            report.findings, report.silenced, report.unchecked = (
+                results.findings,
+                results.silenced,
+                results.unchecked,
+            )
+            if not raising and (results.findings or results.unchecked):
+                print(verdict.text("block"), file=sys.stderr)
+        if raising:
+            raise ChecksFailed("\n" + verdict.text("block"))

@@ -1,0 +1,181 @@
+"""Sets the plugin up for one pytest run."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import difflib
+import json
+import os
+import re
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import pytest
+
+from pytest_gpucheck.api.check import CannotStart, Check, Run
+from pytest_gpucheck.api.files import BadFile
+from pytest_gpucheck.device import selection
+from pytest_gpucheck.engine import registry
+from pytest_gpucheck.engine.children.parent import follow_children
+from pytest_gpucheck.engine.engine import Engine
+from pytest_gpucheck.in_pytest import markers
+from pytest_gpucheck.in_pytest.controller import Controller
+from pytest_gpucheck.in_pytest.real_gpu import MARKER_HELP, RealGpuTests
+from pytest_gpucheck.in_pytest.runner import Runner
+from pytest_gpucheck.in_pytest.survey import WORKER_KEY, Surveyor
+from pytest_gpucheck.policy.policy import IGNORE, SEVERITY, Policy
+from pytest_gpucheck.reporting import outputs
+from pytest_gpucheck.settings import ini_files, settings
+
+AnyCheck = TypeVar("AnyCheck", bound=Check)
+ENGINE = pytest.StashKey[Engine]()
+
+
+def all_settings() -> list[settings.Setting[Any]]:
+    return [*registry.settings_of_checking(), *outputs.SETTINGS]
+
+
+def all_markers() -> list[str]:
+    of_checks = [marker for check in registry.check_classes() for marker in check.markers]
+    return [MARKER_HELP, *markers.HELP, *of_checks]
+
+
+def check_of(config: pytest.Config, cls: type[AnyCheck]) -> AnyCheck:
+    """The run's instance of a check, for that check's own fixtures and pytest hooks."""
+    return config.stash[ENGINE].get(cls)
+
+
+@contextlib.contextmanager
+def usage_errors() -> Iterator[None]:
+    try:
+        yield
+    except (settings.BadSetting, CannotStart, BadFile) as error:
+        raise pytest.UsageError(f"gpucheck: {error}") from None
+
+
+def open_engine(config: pytest.Config, options: argparse.Namespace) -> Engine:
+    with usage_errors():
+        values = {setting.key: setting.read(config, options) for setting in all_settings()}
+        if options.gpucheck_update_baseline and options.gpucheck is None:
+            values[settings.ENABLED.key] = True
+        engine = config.stash[ENGINE] = Engine(Run(config.rootpath, values, config))
+        config.add_cleanup(engine.stop)
+        follow_children(engine)
+
+        def open_device() -> None:
+            if engine.run[settings.ENABLED] and engine.run.device == "none" and not _only_directs(options):
+                needed = any(check.needs_device for check in engine.selected)
+                engine.run.device = selection.open_device(engine.run, needed)
+                if engine.run.device == "sim":
+                    config.pluginmanager.register(RealGpuTests(engine), "gpucheck-real-gpu")
+
+        def add(check_classes: list[type[Check]]) -> None:
+            with usage_errors():
+                engine.add(check_classes)
+                open_device()  # A conftest's check may be the first to need one.
+
+        config.hook.pytest_gpucheck_checks.call_historic(add)
+        open_device()
+    return engine
+
+
+def accept_other_spellings(config: pytest.Config, parser: pytest.Parser) -> None:
+    """Keeps pytest from calling `GPUCHECK_STRICT` unknown: `Setting.read` accepts it."""
+    keys = {setting.key for setting in all_settings()}
+    for written in ini_files.values_of(config):
+        if written not in keys and settings.normal_key(written) in keys:
+            parser.addini(written, f"The same as {settings.normal_key(written)}.")
+
+
+def attach(config: pytest.Config) -> None:
+    # A plugin that a conftest names is loaded too late for the hook that opens the engine.
+    engine = config.stash.get(ENGINE, None) or open_engine(config, config.option)
+    is_worker, directs = hasattr(config, "workerinput"), _only_directs(config.option)
+    with usage_errors():
+        policy = _policy_of_controller(engine, config) if is_worker else _own_policy(engine, config)
+        if not directs:
+            engine.start_selected()
+    runner, surveyor = Runner(policy), Surveyor(engine)
+    register = config.pluginmanager.register
+    register(runner, "gpucheck-runner")
+    register(surveyor, "gpucheck-surveyor")
+    register(_LateChecks(policy), "gpucheck-late-checks")
+    if not is_worker:
+        device = "the devices of the remote workers" if directs else ""
+        register(Controller(policy, runner, surveyor, device), "gpucheck-controller")
+
+
+def _only_directs(options: argparse.Namespace) -> bool:
+    """Whether this is the controller of remote workers, whose machine needs neither GPU nor compiler."""
+    specs = getattr(options, "tx", None) or ()
+    distributes = getattr(options, "dist", "no") != "no" or getattr(options, "distload", False)
+    keys = {key for spec in specs for key in re.split(r"//|^\d+\*", spec)}  # As in 2*popen//python=python3.
+    local = getattr(options, "numprocesses", None) or "popen" in keys
+    return bool(specs and distributes and not local and "PYTEST_XDIST_WORKER" not in os.environ)
+
+
+def _own_policy(engine: Engine, config: pytest.Config) -> Policy:
+    enabled = engine.run[settings.ENABLED]
+    policy = Policy(engine, updating=enabled and config.option.gpucheck_update_baseline)
+    if enabled:
+        _refuse_unknown_keys(config)
+        outputs.refuse_bad_paths(engine.run.values, [policy.baseline_path])
+    # While the plugin is off, only a test that asks for a check can meet the baseline.
+    with contextlib.nullcontext() if enabled else contextlib.suppress(BadFile):
+        policy.read_baseline()
+    return policy
+
+
+def _policy_of_controller(engine: Engine, config: pytest.Config) -> Policy:
+    """A remote worker may have neither the baseline nor the ini file."""
+    sent = json.loads(vars(config)["workerinput"].get(WORKER_KEY, "null"))
+    if not sent:
+        return Policy(engine)
+    for setting in (settings.ENABLED, settings.CHECKS):
+        if engine.run.values[setting.key] != sent[setting.key]:
+            raise settings.BadSetting(
+                f"{setting.key} differs between a worker and the controller. "
+                f"Give the worker the ini file, or pass {setting.option} on the command line."
+            )
+    engine.run.values = {**engine.run.values, SEVERITY.key: sent[SEVERITY.key], IGNORE.key: sent[IGNORE.key]}
+    policy = Policy(engine, sent["updating"])
+    policy.allowances = sent["allowances"]
+    return policy
+
+
+def _refuse_unknown_keys(config: pytest.Config) -> None:
+    """pytest only warns of them, and a misspelt severity or baseline would change what fails."""
+    keys = [setting.key for setting in all_settings()]
+    for written in ini_files.values_of(config):
+        key = settings.normal_key(written)
+        if key not in keys and (
+            key.startswith("gpucheck_") or difflib.get_close_matches(key, keys, cutoff=0.85)
+        ):
+            try:
+                config.getini(written)  # Another plugin may have declared it.
+            except ValueError:
+                raise settings.BadSetting(settings.unknown_name("ini key", written, keys)) from None
+
+
+class _LateChecks:
+    """Only after collection is every conftest loaded, and so every check known."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self.engine = policy.engine
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self) -> None:
+        if self.engine.run[settings.ENABLED]:
+            with usage_errors():
+                self.engine.refuse_unknown_checks()
+                self.policy.refuse_unknown_rules()
+                self.engine.start_selected()
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        shared = (settings.ENABLED, settings.CHECKS, SEVERITY, IGNORE)
+        sent = {setting.key: self.engine.run.values[setting.key] for setting in shared}
+        baseline = {"updating": self.policy.updating, "allowances": self.policy.allowances}
+        node.workerinput[WORKER_KEY] = json.dumps({**sent, **baseline})

@@ -1,0 +1,1 @@
+"""Patches torch, and builds the native parts against it."""

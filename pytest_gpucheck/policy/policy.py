@@ -1,0 +1,143 @@
+"""Decides what a finding means for its test: severities, suppressions and the baseline. Imports no pytest."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, cast
+
+from pytest_gpucheck.api.findings import Finding, Result, Rule, Severity
+from pytest_gpucheck.engine.engine import Engine
+from pytest_gpucheck.policy import baseline, suppressions
+from pytest_gpucheck.policy.baseline import Baseline
+from pytest_gpucheck.policy.suppressions import Suppression
+from pytest_gpucheck.settings.settings import BadSetting, Setting, names, one_of, unknown_name
+
+UPDATE_OPTION = "--gpucheck-update-baseline"
+
+
+def _severities(value: Iterable[str]) -> list[str]:
+    words = names(re.sub(r"[=:]", " ", line) for line in value)
+    if len(words) % 2:
+        raise ValueError(f"give each rule a severity, as in 'memory-leak = error', not '{' '.join(words)}'.")
+    clean = one_of("severity", "error", "warning", "off")
+    levels = [clean("warning" if word == "warn" else word) for word in words[1::2]]
+    return [f"{rule}={level}" for rule, level in zip(words[::2], levels, strict=True)]
+
+
+def _ignore_lines(lines: Iterable[str]) -> list[str]:
+    return [line for line in lines if suppressions.parse_ini_line("", line)]
+
+
+SEVERITY: Setting[list[str]] = Setting(
+    "gpucheck_severity",
+    "'RULE = error|warning|off', one per line. A check's name or 'all' stands for its rules.",
+    [],
+    "linelist",
+    clean=_severities,
+)
+IGNORE: Setting[list[str]] = Setting(
+    "gpucheck_ignore",
+    "'RULE PATTERN  # reason', one per line. The pattern names tests, files or FILE::FUNCTION.",
+    [],
+    "linelist",
+    clean=_ignore_lines,
+)
+BASELINE = Setting(
+    "gpucheck_baseline",
+    f"Findings in this file do not fail. Default: {baseline.DEFAULT_NAME} in the root directory.",
+    "",
+    metavar="PATH",
+    is_path=True,
+)
+SETTINGS: tuple[Setting[Any], ...] = (SEVERITY, IGNORE, BASELINE)
+
+
+class Policy:
+    def __init__(self, engine: Engine, updating: bool = False) -> None:
+        """`updating`: the baseline is being written, so it covers every finding."""
+        self.engine = engine
+        self.updating = updating
+        run = engine.run
+        self.baseline_path = Path(run[BASELINE] or run.root / baseline.DEFAULT_NAME)
+        self.baseline = Baseline()
+        self.allowances: Mapping[str, int] = {}  # What a worker needs of the baseline.
+        self.ignored = [one for line in run[IGNORE] for one in suppressions.parse_ini_line(IGNORE.key, line)]
+        self._severities = dict(entry.split("=") for entry in run[SEVERITY])
+
+    def read_baseline(self) -> None:
+        self.baseline = Baseline.read(self.baseline_path)
+        self.allowances = self.baseline.allowances()
+
+    def refuse_unknown_rules(self) -> None:
+        in_ignores = [rule for suppression in self.ignored for rule in suppression.rules]
+        for setting, listed in ((SEVERITY, list(self._severities)), (IGNORE, in_ignores)):
+            for name in listed:
+                if name not in ("all", *self.engine.rules, *self.engine.checks):
+                    raise BadSetting(f"{setting.key}: {unknown_name('rule', name, self.engine.rules)}")
+
+    def severity(self, rule: str) -> str:
+        """A rule's own setting wins over its check's, and that over 'all'."""
+        known = self.engine.rules.get(rule) or Rule(rule, "")
+        given = (self._severities.get(scope) for scope in (rule, known.check, "all"))
+        return next(filter(None, given), known.severity)
+
+    def could_have_silenced(self, suppression: Suppression) -> bool:
+        """Whether this run says anything of the suppression: it does not if one of its rules is not on."""
+        return all(
+            self.engine.checks[rule.check].selected and self.severity(rule.name) != "off"
+            for rule in self.engine.rules.values()
+            if {rule.name, rule.check} & set(suppression.rules)
+        )
+
+
+@dataclass
+class Judge:
+    """Applies the policy to the findings of one test."""
+
+    policy: Policy
+    ignored: Sequence[Suppression] = ()  # By the test's markers.
+    expected: Sequence[Suppression] = ()
+    rules_met: set[str] = field(default_factory=set)
+    _baselined: defaultdict[str, set[tuple[str, ...]]] = field(default_factory=lambda: defaultdict(set))
+
+    def apply(self, results: Iterable[Result], use_baseline: bool = True) -> list[Result]:
+        judged = (self._judge(r, use_baseline) if isinstance(r, Finding) else r for r in results)
+        return [result for result in judged if result is not None]
+
+    def rules_missing(self) -> list[str]:
+        return [rule for marker in self.expected for rule in marker.rules if rule not in self.rules_met]
+
+    def _judge(self, finding: Finding, use_baseline: bool) -> Finding | None:
+        self.rules_met.add(finding.rule)
+        if finding.enforced:
+            return replace(finding, severity="error", silenced="", silenced_reason="")
+        expecting = next((marker for marker in self.expected if marker.applies_to(finding)), None)
+        severity = self.policy.severity(finding.rule)
+        if severity == "off":
+            return expecting.silence(finding) if expecting else None
+        finding = replace(finding, severity=cast(Severity, severity))
+        if finding.silenced:
+            return finding
+        if expecting:
+            return expecting.silence(finding)
+        for location in filter(None, (finding.location, finding.related)):
+            if comment := suppressions.comment_on(self.policy.engine.run.root, location, finding.rule):
+                return comment.silence(finding)
+        for suppression in (*self.ignored, *self.policy.ignored):
+            if suppression.applies_to(finding):
+                return suppression.silence(finding)
+        if use_baseline and self._in_baseline(finding):
+            return replace(finding, silenced=baseline.SILENCED)
+        return finding
+
+    def _in_baseline(self, finding: Finding) -> bool:
+        """A further copy of a known line is new, so each entry covers only so many different lines."""
+        key = baseline.fingerprint(finding)
+        lines = self._baselined[key]
+        if self.policy.updating or len(lines) < self.policy.allowances.get(key, 0):
+            lines.add(finding.cause)
+        return finding.cause in lines

@@ -1,0 +1,92 @@
+"""The results of a whole run."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+from pytest_gpucheck.api.findings import Count, Deferred, Finding, Result, Rule, Unchecked
+from pytest_gpucheck.policy.suppressions import Suppression
+
+
+def merged(findings: Iterable[Finding], repeated: bool = False) -> list[Finding]:
+    """One per test and cause. `repeated`: they come from several runs of a test, so counts do not add up."""
+    by_key: dict[tuple[object, ...], Finding] = {}
+    for finding in findings:
+        key = (finding.nodeid, finding.cause, finding.silenced)
+        if first := by_key.get(key):
+            count = max(first.count, finding.count) if repeated else first.count + finding.count
+            finding = replace(first, count=count)
+        by_key[key] = finding
+    return list(by_key.values())
+
+
+def by_cause(findings: Iterable[Finding]) -> list[list[Finding]]:
+    """One list per bug, with a finding for each test that meets it. Errors come first."""
+    groups: defaultdict[tuple[object, ...], list[Finding]] = defaultdict(list)
+    for finding in findings:
+        groups[finding.cause, finding.severity, finding.silenced].append(finding)
+    return sorted(groups.values(), key=lambda group: group[0].severity != "error")
+
+
+@dataclass
+class Results:
+    device: str = ""
+    findings: list[Finding] = field(default_factory=list)
+    silenced: list[Finding] = field(default_factory=list)
+    unchecked: list[Unchecked] = field(default_factory=list)
+    deferred: list[Deferred] = field(default_factory=list)
+    counts: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    ran: set[str] = field(default_factory=set)  # The node ids that ran under a check.
+    xfailed: set[str] = field(default_factory=set)  # Those whose errors did not fail the run.
+    rules: dict[str, Rule] = field(default_factory=dict)
+    unused: list[Suppression] = field(default_factory=list)
+    needed_elsewhere: set[str] = field(
+        default_factory=set
+    )  # Unused, but perhaps not by tests that did not run.
+    fixed: dict[str, list[str]] = field(default_factory=dict)  # See `Baseline.fixed`.
+
+    @classmethod
+    def of(cls, device: str, ran: Iterable[str], results: Iterable[Result]) -> Results:
+        """In an order that does not depend on which worker ran what."""
+        total = cls(device, ran=set(ran))
+        findings = []
+        for result in results:
+            if isinstance(result, Finding):
+                findings.append(result)
+            elif isinstance(result, Unchecked):
+                total.unchecked.append(result)
+            elif isinstance(result, Count):
+                total.counts[result.check][result.name] += result.value
+            else:
+                total.deferred.append(result)
+        for finding in sorted(
+            merged(findings), key=lambda f: (f.nodeid, f.location.path, f.location.line, f.cause)
+        ):
+            (total.silenced if finding.silenced else total.findings).append(finding)
+        total.unchecked = sorted(set(total.unchecked), key=lambda u: (u.nodeid, u.check, u.reason))
+        return total
+
+    @property
+    def not_checked(self) -> set[str]:
+        return {entry.nodeid for entry in self.unchecked}
+
+    @property
+    def checked(self) -> set[str]:
+        return self.ran - self.not_checked
+
+    @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.fails]
+
+    def tests_by_reason(self) -> dict[str, list[str]]:
+        """Of those that were not checked."""
+        tests: defaultdict[str, dict[str, None]] = defaultdict(dict)
+        for entry in self.unchecked:
+            tests[entry.reason][entry.nodeid] = None
+        return {reason: list(filter(None, nodeids)) for reason, nodeids in tests.items()}
+
+    def note_unused(self, suppressions: Iterable[Suppression]) -> None:
+        used = {finding.silenced for finding in self.silenced}
+        self.unused = sorted({one.name: one for one in suppressions if one.name not in used}.values())

@@ -1,0 +1,131 @@
+"""What users write to silence a finding: comments, markers and lines of the ini file."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import linecache
+import re
+import tokenize
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from pytest_gpucheck.api import ignore_comments
+from pytest_gpucheck.api.findings import Finding, Location, from_fields
+from pytest_gpucheck.api.ignore_comments import IgnoreComment
+from pytest_gpucheck.checks.launches.reading.folders import SUFFIXES as CUDA_SUFFIXES
+from pytest_gpucheck.settings.patterns import matches_nodeid
+
+_COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^\[]*\])")
+_RULE_AND_PATTERN = re.compile(r"([\w-]+)(?:\s*(?:=|:(?!:))\s*|\s+)(\S.*)")
+
+
+@dataclass(frozen=True, order=True)
+class Suppression:
+    name: str  # What a finding that it silences has in `silenced`.
+    rules: tuple[str, ...]  # Empty for every rule.
+    reason: str = ""
+    path: str = ""  # The file that a comment or marker stands in.
+    pattern: str = ""  # Of a line of the ini file.
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Suppression:
+        return from_fields(cls, {**data, "rules": tuple(data["rules"])})
+
+    def covers(self, rule: str, check: str) -> bool:
+        return not self.rules or not {rule, check, "all"}.isdisjoint(self.rules)
+
+    def applies_to(self, finding: Finding) -> bool:
+        return self.covers(finding.rule, finding.check) and (
+            not self.pattern or any(matches_nodeid(self.pattern, name) for name in _names_of(finding))
+        )
+
+    def silence(self, finding: Finding) -> Finding:
+        return replace(finding, silenced=self.name, silenced_reason=self.reason)
+
+
+def _names_of(finding: Finding) -> Iterator[str]:
+    """The test, and the frames that lead to either line; not those of, say, the allocation."""
+    yield finding.nodeid
+    lines = {finding.location, finding.related or finding.location}
+    stacks = [part.stack for part in finding.evidence if not lines.isdisjoint(part.stack)]
+    for frame in lines.union(*stacks):
+        yield f"{frame.path}::{frame.function}"
+        if installed := re.search(r"(?:site|dist)-packages/(.*)", frame.path):
+            yield f"{installed[1]}::{frame.function}"
+
+
+def parse_ini_line(key: str, line: str) -> list[Suppression]:
+    """`RULE[, RULE] PATTERN[, PATTERN]  # reason`; further rules and patterns may follow a comma."""
+    text, reason = (*re.split(r"(?:^|\s)#", line, maxsplit=1), "")[:2]
+    found: list[Suppression] = []
+    waiting: list[str] = []
+    for part in filter(None, map(str.strip, _COMMA_OUTSIDE_BRACKETS.split(text))):
+        if re.fullmatch(r"[\w-]+", part):
+            waiting.append(part.lower())
+            continue
+        if match := _RULE_AND_PATTERN.fullmatch(part):
+            rules, pattern, waiting = (*waiting, match[1].lower()), match[2], []
+        elif waiting:
+            rules, pattern, waiting = tuple(waiting), part, []
+        elif found:
+            rules, pattern = found[-1].rules, part
+        else:
+            raise ValueError(
+                f"'{line}' names no rule. Write 'RULE PATTERN  # reason'; the rule may be 'all'."
+            )
+        found.append(Suppression(f"{key} '{','.join(rules)} {pattern}'", rules, reason.strip(), "", pattern))
+    if waiting:
+        raise ValueError(
+            f"'{line}' has no pattern after '{waiting[-1]}'. Write 'RULE PATTERN  # reason', "
+            "and end a folder's name with a slash."
+        )
+    return found
+
+
+@functools.lru_cache(maxsize=256)
+def _python_comments(root: Path, path: str) -> list[tuple[range, IgnoreComment]]:
+    """Each with the lines that it covers: its statement's, or the next statement's if it stands alone."""
+    lines = linecache.getlines(str(root / path))
+    if not any("gpucheck" in line.lower() and "#" in line for line in lines):
+        return []
+    covered: list[tuple[range, IgnoreComment]] = []
+    waiting: list[IgnoreComment] = []
+    with contextlib.suppress(tokenize.TokenError, SyntaxError):
+        start = 0  # Of the statement; 0 between statements.
+        for token in tokenize.generate_tokens(iter([*lines, ""]).__next__):
+            if token.type == tokenize.COMMENT:
+                waiting += filter(None, [ignore_comments.parse(token.string, path, token.start[0])])
+            elif token.type in (tokenize.NEWLINE, tokenize.ENDMARKER):
+                covered += [(range(start or token.end[0], token.end[0] + 1), comment) for comment in waiting]
+                start, waiting = 0, []
+            elif token.type not in (tokenize.NL, tokenize.INDENT, tokenize.DEDENT):
+                start = start or token.start[0]
+    return covered
+
+
+def _cuda_comments(root: Path, path: str) -> Iterator[IgnoreComment]:
+    """Only to list the unused ones: the launch scanner itself decides which lines they cover."""
+    from pytest_gpucheck.checks.launches.reading import comments, source
+
+    return (comment for _, comment in comments.find(source.SourceFile(root / path), path))
+
+
+def comment_on(root: Path, location: Location, rule: str) -> IgnoreComment | None:
+    if location.path.endswith(CUDA_SUFFIXES):
+        return None
+    comments = _python_comments(root, location.path)
+    return next((found for lines, found in comments if location.line in lines and found.covers(rule)), None)
+
+
+def comments_in(root: Path, paths: Iterable[str]) -> list[Suppression]:
+    comments: list[IgnoreComment] = []
+    for path in paths:
+        with contextlib.suppress(OSError):
+            if path.endswith(CUDA_SUFFIXES):
+                comments += _cuda_comments(root, path)
+            elif path.endswith(".py") and b"gpucheck" in (root / path).read_bytes().lower():
+                comments += [comment for _, comment in _python_comments(root, path)]
+    return [Suppression(str(comment), comment.rules, comment.reason, comment.path) for comment in comments]

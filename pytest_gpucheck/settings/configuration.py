@@ -1,0 +1,58 @@
+"""Reads pytest's settings without pytest, which pre-commit's environment does not have."""
+
+from __future__ import annotations
+
+import configparser
+import sys
+from pathlib import Path
+from typing import Any
+
+from pytest_gpucheck.settings.settings import BadSetting, normal_key
+
+# In pytest's order: the file, and the tables that may hold its settings.
+_FILES = {
+    "pytest.toml": ("pytest",),
+    ".pytest.toml": ("pytest",),
+    "pytest.ini": ("pytest",),
+    ".pytest.ini": ("pytest",),
+    "pyproject.toml": ("tool.pytest.ini_options", "tool.pytest"),
+    "tox.ini": ("pytest",),
+    "setup.cfg": ("tool:pytest",),
+}
+_ROOT_MARKS = ("pyproject.toml", "setup.py", ".git")
+
+
+def find(folder: Path) -> tuple[Path | None, dict[str, Any]]:
+    """The root directory of the project around `folder`, if there is one, and its settings."""
+    above = (folder, *folder.parents)
+    for base in above:
+        for name, tables in _FILES.items():
+            if (path := base / name).is_file():
+                values = _read(path, tables)
+                if values is not None or "pytest" in name:
+                    return base, {normal_key(key): value for key, value in (values or {}).items()}
+    return next((base for mark in _ROOT_MARKS for base in above if (base / mark).exists()), None), {}
+
+
+def _read(path: Path, tables: tuple[str, ...]) -> dict[str, Any] | None:
+    try:
+        text = path.read_text(encoding="utf-8-sig", errors="replace")
+        if path.suffix == ".toml":
+            return next((found for table in tables if (found := _toml_table(text, table)) is not None), None)
+        parser = configparser.ConfigParser(interpolation=None, strict=False, allow_no_value=True)
+        parser.read_string(text, str(path))
+        return dict(parser[tables[0]]) if tables[0] in parser else None
+    except (OSError, ValueError, configparser.Error) as error:
+        raise BadSetting(f"cannot read {path}: {error}") from None
+
+
+def _toml_table(text: str, name: str) -> dict[str, Any] | None:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+
+    table: Any = tomllib.loads(text)
+    for key in name.split("."):
+        table = table.get(key) if isinstance(table, dict) else None
+    return table if isinstance(table, dict) else None
