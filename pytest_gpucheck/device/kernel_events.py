@@ -1,0 +1,108 @@
+"""What the simulator sees inside a kernel, as plain data. Imports neither torch nor pytest."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+Triple = tuple[int, int, int]
+
+
+class Cause(enum.IntEnum):
+    """The machine's header is generated from this, and each cause belongs to one rule."""
+
+    OUTSIDE_MEMORY = enum.auto()  # Of the storage, shared array or local frame that the pointer came from.
+    OUTSIDE_VIEW = enum.auto()  # Inside the storage, but none of the elements of a Triton argument.
+    WILD_ADDRESS = enum.auto()  # A null or dangling pointer: there is no `memory`.
+    RACE = enum.auto()
+    DIFFERENT_BARRIERS = enum.auto()  # `other` waits at the other one.
+    BARRIER_NEVER_REACHED = enum.auto()  # A deadlock. `other`, if any, is where some of the rest wait.
+    NOT_IN_MASK = enum.auto()  # A lane is not in the mask that it passes to a warp collective.
+    ABSENT_LANE = enum.auto()  # A shuffled value is used, and comes from `other`, which takes no part.
+    MISALIGNED = enum.auto()
+    UNWRITTEN_SHARED = enum.auto()
+    OTHER_DEVICE = enum.auto()
+    TRIALS_CHANGE_RESULT = enum.auto()  # There is no `access`, and `argument` is one that differs.
+    UNDEFINED_GLOBAL = enum.auto()  # Only where someone keeps a shadow of undefined bytes.
+
+    @property
+    def rule(self) -> str:
+        return _RULES[self]
+
+
+_RULES = {
+    Cause.OUTSIDE_MEMORY: "out-of-bounds",
+    Cause.OUTSIDE_VIEW: "out-of-bounds",
+    Cause.WILD_ADDRESS: "out-of-bounds",
+    Cause.RACE: "kernel-race",
+    Cause.DIFFERENT_BARRIERS: "barrier-divergence",
+    Cause.BARRIER_NEVER_REACHED: "barrier-divergence",
+    Cause.NOT_IN_MASK: "barrier-divergence",
+    Cause.ABSENT_LANE: "barrier-divergence",
+    Cause.MISALIGNED: "misaligned-access",
+    Cause.UNWRITTEN_SHARED: "uninitialized-shared",
+    Cause.OTHER_DEVICE: "wrong-device",
+    Cause.TRIALS_CHANGE_RESULT: "autotune-mutation",
+    Cause.UNDEFINED_GLOBAL: "uninitialized-read",
+}
+
+
+class SourceLine(NamedTuple):
+    path: str
+    line: int
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One thread at one instruction."""
+
+    action: Literal["read", "write", "atomic", "wait"]
+    lines: tuple[SourceLine, ...]  # Innermost first, with a library's among them. Empty without line info.
+    block: Triple
+    thread: Triple
+
+
+@dataclass(frozen=True, slots=True)
+class Memory:
+    space: Literal["global", "shared", "local", "const", "param"]
+    name: str  # A variable's name in the PTX, so perhaps mangled. Empty for a storage.
+    address: int
+    size: int  # In bytes, as it was asked for.
+    device: int = -1  # -1 if every device can reach it.
+
+
+@dataclass(frozen=True, slots=True)
+class Argument:
+    """A tensor that a kernel was given."""
+
+    name: str
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # In elements.
+    item_size: int
+    dtype: str  # As in "float32".
+
+
+@dataclass(frozen=True, slots=True)
+class Hazard:
+    """The first of its cause at its instructions, in one launch."""
+
+    cause: Cause
+    kernel: str  # The name in the PTX, so a CUDA kernel's is mangled.
+    is_triton: bool
+    device: int  # The current one.
+    grid: Triple = (1, 1, 1)
+    block_shape: Triple = (1, 1, 1)
+    access: Step | None = None
+    other: Step | None = None  # The earlier access of a race, or the other barrier.
+    memory: Memory | None = None  # Where the pointer came from.
+    offset: int = 0  # Of the access's first byte in `memory`. It may be negative.
+    size: int = 0  # Of the access, in bytes.
+    parameter: int | None = None  # The position, from 0, of the kernel's parameter that held the pointer.
+    argument: Argument | None = None  # That parameter's tensor, if it is known.
+    index: tuple[int, ...] | None = None  # In `argument`. It lies outside the shape if the access does.
+
+    @property
+    def rule(self) -> str:
+        return self.cause.rule
