@@ -1,8 +1,8 @@
 // A generator whose state is CUDA's, a seed and an offset: DTensor and others edit those 16 bytes.
 // Its numbers are neither a GPU's nor those that the CPU draws from the same seed.
 #pragma once
-#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
+#include <ATen/core/Generator.h>
 
 #include "devices.h"
 
@@ -18,7 +18,7 @@ struct RandomState {
   std::atomic<uint64_t> seed = default_rng_seed_val;
   std::atomic<uint64_t> offset = 0;
 
-  at::Generator draw() { return at::detail::createCPUGenerator(host_seed(seed, offset.fetch_add(4))); }
+  uint32_t draw() { return host_seed(seed, offset.fetch_add(4)); }
 };
 
 struct Generator final : GeneratorImpl {

@@ -1,18 +1,15 @@
 // One call's translation between CUDA tensors and CPU tensors over the same bytes.
 #pragma once
-#include <ATen/core/Tensor.h>
-#include <ATen/core/ivalue.h>
-
 #include "graphs.h"
+#include "kernels.h"
 
 namespace simulator {
-using at::Tensor;
 
 template <class Change>
 void map_tensors(IValue& value, Change change) {
   if (value.isTensor()) {
     if (value.toTensor().defined()) value = change(value.toTensor());
-  } else if (value.isTensorList() || value.isOptionalTensorList()) {
+  } else if (value.isList() && std::ranges::any_of(value.toListRef(), &IValue::isTensor)) {
     auto list = value.toList().copy();
     for (size_t i = 0; i < list.size(); i++)
       if (IValue item = list.get(i); item.isTensor() && item.toTensor().defined()) list.set(i, change(item.toTensor()));

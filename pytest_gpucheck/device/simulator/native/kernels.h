@@ -1,14 +1,26 @@
-// The kernel behind nearly every operator: alias the arguments as CPU tensors, run the CPU's kernel, and move
-// the results to the device.
+// What other units see of the kernels that stand in for CUDA's. kernels.cpp defines them.
 #pragma once
-#include "pinned.h"
-#include "quirks.h"
+#include <ATen/core/Tensor.h>
+#include <ATen/core/function_schema.h>
+#include <ATen/core/stack.h>
+#include <ATen/record_function.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+#include <c10/util/FunctionRef.h>
+
+#include "errors.h"
+
+namespace c10 {
+class OperatorHandle;
+}
 
 namespace simulator {
+using at::Tensor;
+using torch::jit::Stack;
 
-// What happens inside a kernel is no business of autograd's, autocast's or an observer's.
+// What happens inside a kernel is no business of autograd's, autocast's, the tracer's or an observer's.
 struct InsideKernel {
-  impl::ExcludeDispatchKeyGuard plain{autograd_dispatch_keyset_with_ADInplaceOrView | autocast_dispatch_keyset};
+  impl::ExcludeDispatchKeyGuard plain{autograd_dispatch_keyset_with_ADInplaceOrView | autocast_dispatch_keyset |
+                                      DispatchKeySet(DispatchKey::Tracer)};
   at::DisableRecordFunctionGuard unobserved;
   bool was_inside = std::exchange(is_inside, true);
   ~InsideKernel() { is_inside = was_inside; }
@@ -16,166 +28,34 @@ struct InsideKernel {
   static inline thread_local bool is_inside = false;
 };
 
-// A result is made in host memory first, so one far too large for the device must be refused there.
-struct LimitedCpuAllocator final : Allocator {
-  Allocator* original = GetAllocator(kCPU);
-
-  DataPtr allocate(size_t bytes) override {
-    // A half-precision kernel may work in single precision.
-    if (InsideKernel::is_inside && bytes / 2 > device_memory.capacity) device_memory.allocate(bytes);  // Throws.
-    return original->allocate(bytes);
+// A list is known by its items, since TorchScript gives its lists types of its own.
+template <class Visit>
+void each_tensor(const IValue& value, Visit visit) {
+  if (value.isTensor()) {
+    if (value.toTensor().defined()) visit(value.toTensor());
+  } else if (value.isList()) {
+    for (const IValue& item : value.toListRef()) each_tensor(item, visit);
   }
-  bool is_simple_data_ptr(const DataPtr& pointer) const override { return original->is_simple_data_ptr(pointer); }
-  DeleterFnPtr raw_deleter() const override { return original->raw_deleter(); }
-  void copy_data(void* to, const void* from, size_t bytes) const override { original->copy_data(to, from, bytes); }
+}
+
+struct KernelCall {
+  enum Phase { kEager, kCapture, kReplay };  // What a kernel writes during a capture is undone at its end.
+
+  const OperatorHandle& op;
+  const FunctionSchema& schema;
+  Stream stream;
+  Phase phase;
+  const Stack& arguments;  // As the caller gave them. A replay has only addresses, so there they are `on_host`.
+  const Stack& on_host;    // The same, with CPU tensors over the same bytes.
+  const Stack& results;    // Filled by `run`, in device memory. In a replay, CPU tensors over those bytes.
+  // Runs the CPU's kernel, with this call's random numbers, on other CPU arguments, and leaves its results there.
+  function_ref<void(Stack&)> run_on;
 };
 
-class OnHost : public OperatorKernel {
- public:
-  explicit OnHost(const OperatorHandle& op)
-      : kernel_(host_kernel(op)),
-        waits_(wait_rule(op)),
-        check_devices_(device_rule(op)),
-        touches_data_(!only_changes_metadata(op)) {
-    for (const Argument& argument : op.schema().arguments()) {
-      if (argument.name() == "generator") generator_index_ = written_.size();
-      written_.push_back(is_written(argument));
-    }
-  }
+// It must call `run` once, and let its exceptions pass. Hold an InsideKernel while using torch's operators.
+using KernelWatcher = void (*)(const KernelCall& call, function_ref<void()> run);
 
-  void operator()(const OperatorHandle& op, DispatchKeySet, Stack* stack) {
-    check_context();
-    auto first = stack->end() - written_.size();
-    Stack arguments(std::make_move_iterator(first), std::make_move_iterator(stack->end()));
-    stack->erase(first, stack->end());
-    Device device = device_of(op, arguments);
-    OnDevice selected(device.index());
-    Stream stream = current_stream();
-    bool waits = waits_ && waits_(arguments);
-    HostView view;
-    view.graph = touches_data_ ? Graph::capturing(stream) : nullptr;
-    if (view.graph && waits) streams.synchronize(stream);  // Raises CUDA's error.
-
-    auto random = random_state(arguments);
-    if (view.graph) prepare_capture(*view.graph, arguments, random);
-    Stack call = on_host(view, view.graph ? Stack(arguments) : std::move(arguments));
-    {
-      InsideKernel inside;
-      if (random) call[generator_index_] = random->draw();
-      kernel_(op, &call);
-    }
-    if (op.schema().is_mutable()) view.write_back();
-    for (size_t i = 0; i < call.size(); i++) {
-      bool is_argument = op.schema().returns()[i].alias_info();
-      map_tensors(call[i], [&](const Tensor& host) { return is_argument ? view.argument_of(host) : view.to_device(host); });
-    }
-    if (view.graph) view.graph->add_kernel(stream, replayable(op, arguments, call, random));
-    std::ranges::move(call, std::back_inserter(*stack));
-    if (waits) streams.synchronize(stream);
-  }
-
- private:
-  template <class Visit>
-  static void each_tensor(const IValue& value, Visit visit) {
-    if (value.isTensor()) {
-      if (value.toTensor().defined()) visit(value.toTensor());
-    } else if (value.isTensorList() || value.isOptionalTensorList()) {
-      for (const IValue& item : value.toListRef()) each_tensor(item, visit);
-    }
-  }
-
-  // Also raises the errors that a GPU raises for these arguments.
-  Device device_of(const OperatorHandle& op, const Stack& arguments) const {
-    std::optional<Device> device, stray;
-    for (size_t i = 0; i < written_.size(); i++) {
-      each_tensor(arguments[i], [&](const Tensor& tensor) {
-        if (!tensor.is_cuda()) {
-          if (tensor.dim() > 0 || written_[i]) stray = tensor.device();
-          return;
-        }
-        if (touches_data_ && tensor.numel() && !tensor.storage().data() && !tensor._is_zerotensor())
-          fail(kIllegalAddress, "an illegal memory access was encountered (the tensor's storage has been freed)");
-        (device && *device != tensor.device() ? stray : device) = tensor.device();
-      });
-      if (arguments[i].isDevice() && arguments[i].toDevice().is_cuda()) device = gpu(arguments[i].toDevice().index());
-    }
-    TORCH_CHECK(device, "Expected a 'cpu' device type for generator but found 'cuda'");
-    if (check_devices_) check_devices_(arguments);
-    else if (stray) require_same_device(*device, *stray, op.schema().name());
-    return *device;
-  }
-
-  std::shared_ptr<RandomState> random_state(const Stack& arguments) const {
-    if (generator_index_ < 0) return nullptr;
-    const IValue& given = arguments[generator_index_];
-    at::Generator generator = given.isNone() ? default_generators[current_device] : given.toGenerator();
-    TORCH_CHECK(generator.device().is_cuda(), "Expected a 'cuda' device type for generator but found 'cpu'");
-    return generator.get<Generator>()->state;
-  }
-
-  static Stack on_host(HostView& view, Stack values) {
-    for (IValue& value : values) {
-      map_tensors(value, [&](const Tensor& tensor) { return view.to_host(tensor); });
-      if (value.isDevice() && value.toDevice().is_cuda()) value = Device(kCPU);
-      if (value.isStorage() && value.toStorage().device().is_cuda()) value = view.to_host(value.toStorage());
-    }
-    return values;
-  }
-
-  void prepare_capture(Graph& graph, Stack& arguments, const std::shared_ptr<RandomState>& random) const {
-    InsideKernel inside;
-    if (random) graph.will_draw(random);
-    for (size_t i = 0; i < arguments.size(); i++) {
-      map_tensors(arguments[i], [&](const Tensor& tensor) {
-        written_[i] ? graph.will_write(tensor.storage()) : graph.will_use(tensor.storage());
-        if (tensor.is_cuda() || check_devices_) return tensor;
-        Tensor frozen = tensor.clone();  // A CPU scalar is passed to a kernel by value.
-        if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) frozen.unsafeGetTensorImpl()->set_wrapped_number(true);
-        return frozen;
-      });
-    }
-  }
-
-  // Holds addresses and no device tensor, as a GPU's graph does.
-  std::function<void()> replayable(const OperatorHandle& op, const Stack& arguments, const Stack& results,
-                                   std::shared_ptr<RandomState> random) const {
-    HostView view;
-    return [op, random, kernel = kernel_, generator_index = generator_index_, inputs = on_host(view, arguments),
-            outputs = on_host(view, results)] {
-      InsideKernel inside;
-      InferenceMode any_tensor_is_writable;
-      Stack call = inputs;
-      if (random) call[generator_index] = random->draw();
-      kernel(op, &call);
-      std::vector<Tensor> fresh, captured;
-      for (const IValue& value : call) each_tensor(value, [&](const Tensor& tensor) { fresh.push_back(tensor); });
-      for (const IValue& value : outputs) each_tensor(value, [&](const Tensor& tensor) { captured.push_back(tensor); });
-      for (size_t i = 0; i < captured.size(); i++)
-        if (!captured[i].is_same(fresh.at(i))) captured[i].copy_(fresh[i]);
-    };
-  }
-
-  HostKernel kernel_;
-  WaitRule waits_;
-  DeviceRule check_devices_;
-  bool touches_data_;
-  int generator_index_ = -1;
-  std::vector<bool> written_;
-};
-
-// A copy between two devices is fenced both ways, as in torch.
-struct Copy final : OnHost {
-  using OnHost::OnHost;
-
-  void operator()(const OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
-    const Tensor &target = stack->end()[-3].toTensor(), &source = stack->end()[-2].toTensor();
-    Device to = target.device(), from = source.device();
-    TORCH_CHECK_NOT_IMPLEMENTED(!source.is_meta(), "Cannot copy out of meta tensor; no data!");
-    bool is_between_gpus = to.is_cuda() && from.is_cuda() && to != from && target.numel();
-    if (is_between_gpus) streams.fence(to, from);
-    OnHost::operator()(op, keys, stack);
-    if (is_between_gpus) streams.fence(from, to);
-  }
-};
+// Views, `empty` and composite operators have no kernel of their own, and are not seen.
+void watch_kernels(KernelWatcher watcher, bool watches);
 
 }  // namespace simulator

@@ -1,4 +1,4 @@
-// What Python sees of the simulator. The headers are one unit, since torch's own take most of the time to compile.
+// What Python sees of the simulator. The units are few, since torch's headers take most of the time to compile.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -6,7 +6,8 @@
 #include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 
 #include "backend.h"
-#include "registration.h"
+#include "entries.h"
+#include "graphs.h"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -19,35 +20,10 @@ void install(int devices, size_t capacity, std::string gap_prefix) {
   device_memory.capacity = capacity;
   forever<Gaps>().prefix = std::move(gap_prefix);
   install_backend();
-  SetAllocator(kCPU, new LimitedCpuAllocator, 0);
-  choose_attention_kernels();
+  install_kernels();
   // DistributedDataParallel times itself with raw CUDA events; give it the CPU's timer.
   c10d::TimerRegistry()->Register(
       kCUDA, [](Device) { return c10d::TimerRegistry()->Create(kCPU, Device(kCPU)); }, REGISTRY_PREFERRED);
-}
-
-// An engine thread that is still dropping Python objects when the interpreter exits aborts the process.
-// Each finishes that before it takes a new task, so give each one a task that holds no Python.
-void drain_autograd_threads() {
-  impl::GPUTrace::haveState = false;
-  sticky_error = nullptr;
-  std::thread([] {
-    for (int device = 0; device < device_count; device++) {
-      try {
-        if (has_context[device]) empty({0}, kFloat, {}, gpu(device), {}, {}).requires_grad_().sum().backward();
-      } catch (const std::exception&) {  // As in a forked child, which has no such threads.
-      }
-    }
-  }).join();
-}
-
-bool kernels_work() {
-  bool works = empty({2}, kFloat, {}, gpu(0), {}, {}).fill_(2).sum().item<float>() == 4;
-  device_memory.emptyCache({});
-  device_memory.resetPeakStats(0);
-  device_memory.resetAccumulatedStats(0);
-  has_context[0] = false;
-  return works;
 }
 
 void resize_storage(uintptr_t address, size_t bytes) {

@@ -6,7 +6,6 @@
 #include "host_view.h"
 
 namespace simulator {
-using torch::jit::Stack;
 
 inline bool is_named(const OperatorHandle& op, std::initializer_list<std::string_view> names) {
   std::string_view full = op.schema().name();
@@ -221,8 +220,8 @@ inline void run_with_half(const OperatorHandle& op, Stack* stack) {
 }
 
 inline HostKernel host_kernel(const OperatorHandle& op) {
-  if (is_named(op, {"mm", "bmm", "addmm", "addmm_", "baddbmm", "baddbmm_", "addbmm", "addmv", "convolution",
-                    "_convolution", "convolution_backward"}))
+  if (is_named(op, {"mm", "bmm", "addmm", "addmm_", "baddbmm", "baddbmm_", "addbmm", "addmv", "_convolution",
+                    "convolution_backward"}))
     return run_product;
   if (is_named(op, {"linalg_vector_norm"})) return run_norm;
   if (is_named(op, {"histc"})) return run_histogram;

@@ -1,43 +1,46 @@
 // Registers a CUDA kernel for each operator, over torch's own where the build has them.
-#pragma once
 #include <ATen/Context.h>
 #include <ATen/SDPBackend.h>
 #include <ATen/native/transformers/attention.h>
 #include <ATen/ops/_fused_sdp_choice_native.h>
 #include <torch/library.h>
 
-#include "kernels.h"
+#include <thread>
+
+#include "entries.h"
+#include "on_host.h"
 
 namespace simulator {
+namespace {
 
-inline Tensor empty(IntArrayRef size, std::optional<ScalarType> dtype, std::optional<Layout>, std::optional<Device> device,
-                    std::optional<bool> pinned, std::optional<MemoryFormat> format) {
+Tensor empty(IntArrayRef size, std::optional<ScalarType> dtype, std::optional<Layout>, std::optional<Device> device,
+             std::optional<bool> pinned, std::optional<MemoryFormat> format) {
   TORCH_CHECK(!pinned.value_or(false), "Only dense CPU tensors can be pinned");
   OnDevice selected(gpu(device ? device->index() : -1).index());
   return at::detail::empty_generic(size, &device_memory, DispatchKeySet(DispatchKey::CUDA), dtype_or_default(dtype), format);
 }
 
-inline Tensor empty_strided(IntArrayRef size, IntArrayRef stride, std::optional<ScalarType> dtype, std::optional<Layout>,
-                            std::optional<Device> device, std::optional<bool> pinned) {
+Tensor empty_strided(IntArrayRef size, IntArrayRef stride, std::optional<ScalarType> dtype, std::optional<Layout>,
+                     std::optional<Device> device, std::optional<bool> pinned) {
   TORCH_CHECK(!pinned.value_or(false), "Only dense CPU tensors can be pinned");
   OnDevice selected(gpu(device ? device->index() : -1).index());
   return at::detail::empty_strided_generic(size, stride, &device_memory, DispatchKeySet(DispatchKey::CUDA),
                                            dtype_or_default(dtype));
 }
 
-inline void record_stream(Tensor& tensor, Stream stream) { device_memory.recordStream(tensor.storage().data_ptr(), stream); }
+void record_stream(Tensor& tensor, Stream stream) { device_memory.recordStream(tensor.storage().data_ptr(), stream); }
 
-inline void refuse_operator(const OperatorHandle& op, Stack*) {
+void refuse_operator(const OperatorHandle& op, Stack*) {
   not_simulated(str(op.operator_name(), ", which has no CPU kernel"));
 }
 
-inline void refuse_layout(const OperatorHandle&, DispatchKeySet keys, Stack*) {
+void refuse_layout(const OperatorHandle&, DispatchKeySet keys, Stack*) {
   not_simulated(keys.has(DispatchKey::NestedTensor) ? "nested tensors"
                 : keys.has(DispatchKey::Quantized)  ? "quantized tensors"
                                                     : "sparse tensors");
 }
 
-inline std::optional<torch::CppFunction> cuda_kernel(const OperatorHandle& op) {
+std::optional<torch::CppFunction> cuda_kernel(const OperatorHandle& op) {
   using torch::CppFunction;
   std::string name = toString(op.operator_name());
   if (name == "aten::empty.memory_format") return CppFunction(TORCH_FN(empty));
@@ -45,8 +48,9 @@ inline std::optional<torch::CppFunction> cuda_kernel(const OperatorHandle& op) {
   if (name == "aten::record_stream") return CppFunction(TORCH_FN(record_stream));
   if (name == "aten::copy_") return CppFunction::makeFromBoxedFunctor(std::make_unique<Copy>(op));
   // The bodies of these composite operators choose a CUDA-only path by the device's type.
+  // Not `convolution`: the tracer passes over it, and records the `_convolution` that it calls.
   bool runs_on_cpu = op.hasKernelForDispatchKey(DispatchKey::CPU) ||
-                     is_named(op, {"convolution", "_convolution", "convolution_backward", "ldexp", "ldexp_"});
+                     is_named(op, {"_convolution", "convolution_backward", "ldexp", "ldexp_"});
   auto& returns = op.schema().returns();
   bool is_view = !returns.empty() && returns[0].alias_info() && !returns[0].alias_info()->isWrite();
   if (runs_on_cpu && !is_view) return CppFunction::makeFromBoxedFunctor(std::make_unique<OnHost>(op));
@@ -58,7 +62,7 @@ inline std::optional<torch::CppFunction> cuda_kernel(const OperatorHandle& op) {
   return CppFunction::makeFromBoxedFunction<&refuse_operator>();
 }
 
-inline void register_kernel(const OperatorName& name, DispatchKey key, torch::CppFunction kernel) {
+void register_kernel(const OperatorName& name, DispatchKey key, torch::CppFunction kernel) {
   struct Quiet : WarningHandler {
     void process(const Warning&) override {}
   } quiet;
@@ -68,8 +72,28 @@ inline void register_kernel(const OperatorName& name, DispatchKey key, torch::Cp
   library->impl(toString(name).c_str(), std::move(kernel));
 }
 
-// Takes names such as "aten::add.Tensor".
-inline void register_kernels(const std::vector<std::string>& names) {
+// Attention asks this stub, not the dispatcher, which kernel to use. Where the CPU would take its fused one, the
+// answer is the memory-efficient kernel, which attention.py provides.
+void choose_attention_kernels() {
+  at::native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr(
+      [](const Tensor& query, const Tensor& key, const Tensor& value, const std::optional<Tensor>& mask, double dropout,
+         bool is_causal, std::optional<double> scale, bool) {
+        auto& allowed = at::globalContext();
+        bool is_fused = allowed.userEnabledMemEfficientSDP() && allowed.userEnabledMathSDP() && query.scalar_type() != kDouble &&
+                        at::native::_fused_sdp_choice_cpp(query, key, value, mask, dropout, is_causal, scale, false) ==
+                            int64_t(at::SDPBackend::flash_attention);
+        return int64_t(is_fused ? at::SDPBackend::efficient_attention : at::SDPBackend::math);
+      });
+}
+
+}  // namespace
+
+void install_kernels() {
+  SetAllocator(kCPU, new LimitedCpuAllocator, 0);
+  choose_attention_kernels();
+}
+
+void register_kernels(const std::vector<std::string>& names) {
   for (const std::string& text : names) {
     size_t dot = std::min(text.find('.'), text.size());
     OperatorName name(text.substr(0, dot), text.substr(std::min(dot + 1, text.size())));
@@ -84,18 +108,38 @@ inline void register_kernels(const std::vector<std::string>& names) {
   }
 }
 
-// Attention asks this stub, not the dispatcher, which kernel to use. Where the CPU would take its fused one, the
-// answer is the memory-efficient kernel, which attention.py provides.
-inline void choose_attention_kernels() {
-  at::native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr(
-      [](const Tensor& query, const Tensor& key, const Tensor& value, const std::optional<Tensor>& mask, double dropout,
-         bool is_causal, std::optional<double> scale, bool) {
-        auto& allowed = at::globalContext();
-        bool is_fused = allowed.userEnabledMemEfficientSDP() && allowed.userEnabledMathSDP() && query.scalar_type() != kDouble &&
-                        at::native::_fused_sdp_choice_cpp(query, key, value, mask, dropout, is_causal, scale, false) ==
-                            int64_t(at::SDPBackend::flash_attention);
-        return int64_t(is_fused ? at::SDPBackend::efficient_attention : at::SDPBackend::math);
-      });
+void watch_kernels(KernelWatcher watcher, bool watches) {
+  std::lock_guard lock(state_mutex);
+  auto* known = kernel_watchers.load();
+  auto watchers = known ? *known : std::vector<KernelWatcher>();
+  std::erase(watchers, watcher);
+  if (watches) watchers.push_back(watcher);
+  // Another thread may still be reading the old list, so each list that was ever used is kept.
+  kernel_watchers = watchers.empty() ? nullptr : &*forever<std::set<std::vector<KernelWatcher>>>().insert(watchers).first;
+}
+
+// An engine thread that is still dropping Python objects when the interpreter exits aborts the process.
+// Each finishes that before it takes a new task, so give each one a task that holds no Python.
+void drain_autograd_threads() {
+  impl::GPUTrace::haveState = false;
+  sticky_error = nullptr;
+  std::thread([] {
+    for (int device = 0; device < device_count; device++) {
+      try {
+        if (has_context[device]) empty({0}, kFloat, {}, gpu(device), {}, {}).requires_grad_().sum().backward();
+      } catch (const std::exception&) {  // As in a forked child, which has no such threads.
+      }
+    }
+  }).join();
+}
+
+bool kernels_work() {
+  bool works = empty({2}, kFloat, {}, gpu(0), {}, {}).fill_(2).sum().item<float>() == 4;
+  device_memory.emptyCache({});
+  device_memory.resetPeakStats(0);
+  device_memory.resetAccumulatedStats(0);
+  has_context[0] = false;
+  return works;
 }
 
 }  // namespace simulator
