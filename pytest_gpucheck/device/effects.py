@@ -7,20 +7,20 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from pytest_gpucheck.device.events import NOTHING, READ, READ_SOME, WRITE, WRITE_SOME
+from pytest_gpucheck.device.events import NOTHING, READ, READ_SOME, UPDATE, WRITE, WRITE_SOME
 
 
 class Style(enum.IntEnum):
-    """Described in plans.h."""
+    """How the tap treats an operator."""
 
-    KERNEL = 0
-    COMPOSITE = 1
-    CUSTOM = 2
+    KERNEL = 0  # Its schema tells all, and the operators inside are its own business.
+    COMPOSITE = 1  # It only calls other operators.
+    CUSTOM = 2  # We look inside, and take the schema for whatever nothing inside touches.
     COLLECTIVE = 3
     COPY_INTO = 4
     COPY_TO_NEW = 5
     RECORD_STREAM = 6
-    HOST_READ = 7
+    HOST_READ = 7  # A composite that is all we see of a read by the host.
     COPY_LIST = 8
 
 
@@ -74,12 +74,15 @@ _EFFECTS: dict[str, list[Effect]] = {
     # torch orders the uses of this state itself, after we have logged them.
     r"aten::_cudnn_rnn(_backward)?": _each("dropout_state", NOTHING),
     r"aten::((native|cudnn|miopen)_batch_norm|_native_batch_norm_legit)": _each(
-        "running_mean running_var", WRITE, "training", READ
+        "running_mean running_var", UPDATE, "training", READ
     ),
-    r"aten::batch_norm_(update_stats|gather_stats(_with_counts)?)": _each("running_mean running_var", WRITE),
+    r"aten::batch_norm_(update_stats|gather_stats(_with_counts)?)": _each("running_mean running_var", UPDATE),
     r"aten::native_batch_norm_backward": _each("running_mean running_var", NOTHING, "train", READ),
     r"aten::(cudnn|miopen)_batch_norm_backward": _each("running_mean running_var", NOTHING),
-    r"aten::_fused_(adam|adamw|sgd|adagrad)_": _each("grads", WRITE, "grad_scale", READ),
+    r"aten::_fused_(adam|adamw|sgd|adagrad)_": _each("grads", UPDATE, "grad_scale", READ),
+    # These do not read what they overwrite.
+    r"aten::(copy|fill|zero|uniform|normal|bernoulli|random|exponential|cauchy|geometric|log_normal"
+    r"|_foreach_copy|_foreach_zero)_": _each("self", WRITE),
     # Indices choose the part that these touch.
     r"aten::_?index_(put|put_impl|add|copy|fill|reduce)_": _each("self", WRITE_SOME),
     r"aten::(scatter(_add|_reduce)?|put|embedding_renorm)_": _each("self", WRITE_SOME),
@@ -88,9 +91,8 @@ _EFFECTS: dict[str, list[Effect]] = {
     ),
     r"aten::(embedding|_embedding_bag(_forward_only)?)": _each("weight", READ_SOME),
     # The schemas of collectives mark nothing as written.
-    r"c10d::(allreduce_|allreduce_coalesced_|broadcast_|reduce_|recv_|recv_any_source_)": _each(
-        "tensors", WRITE
-    ),
+    r"c10d::(allreduce_|allreduce_coalesced_|reduce_)": _each("tensors", UPDATE),
+    r"c10d::(broadcast_|recv_|recv_any_source_)": _each("tensors", WRITE),
     r"c10d::(_?allgather|_?reduce_scatter|alltoall|gather|scatter)\w*": _each(
         "output outputs output_tensor output_tensors output_lists", WRITE
     ),

@@ -1,29 +1,42 @@
-"""What the tap sees, as plain data. Imports neither torch nor pytest."""
+"""What the tap sees, as plain data. Its C++ is generated from this. Imports neither torch nor pytest."""
 
 from __future__ import annotations
 
+import enum
 import struct
 from dataclasses import dataclass
 from typing import Final, NamedTuple
 
 # The kinds of event. Plain numbers, since the detector compares millions of them.
+# An access is `kind <= WRITE_SOME`, and it writes if also `kind >= WRITE`.
 NOTHING: Final = -1
 READ: Final = 0
-READ_SOME: Final = 1  # An unknown part of the tensor, as in index_select.
-WRITE: Final = 2
-WRITE_SOME: Final = 3
-ALLOCATE: Final = 4  # `stream` owns the block, here and in FREE.
-FREE: Final = 5
-KEEP_FOR: Final = 6  # Just before a FREE, once for each stream given to record_stream.
-RECORD: Final = 7
-WAIT: Final = 8
-SYNC_EVENT: Final = 9
-SYNC_STREAM: Final = 10
-SYNC_DEVICE: Final = 11
-FORGET_EVENT: Final = 12
+READ_SOME: Final = 1  # An unknown part of the tensor, as in index_select on a real GPU.
+WRITE: Final = 2  # The old values are not known to matter, as in fill_, copy_, `out=` and a result.
+UPDATE: Final = 3  # It reads the old values, and writes new ones, as in add_.
+ATOMIC: Final = 4  # An update by a kernel's atomic instruction. Two of these do not race.
+WRITE_SOME: Final = 5
+ALLOCATE: Final = 6  # `stream` owns the block, here and in FREE.
+FREE: Final = 7
+KEEP_FOR: Final = 8  # Just before a FREE, once for each stream given to record_stream.
+RECORD: Final = 9
+WAIT: Final = 10
+SYNC_EVENT: Final = 11
+SYNC_STREAM: Final = 12
+SYNC_DEVICE: Final = 13
+FORGET_EVENT: Final = 14
+KINDS: Final = {name: value for name, value in globals().items() if name.isupper()}  # All of the above.
 
 HOST: Final = 0  # In the place of a stream.
 ENGINE_THREAD: Final = -1
+
+
+class Hint(enum.IntEnum):
+    """What Python tells the tap about the call to torch.distributed that this thread is making."""
+
+    NO_HINT = 0
+    ONLY_READS = 1
+    HOST_WAITS = 2
 
 
 class Event(NamedTuple):

@@ -13,6 +13,7 @@ from pytest_gpucheck.checks.races.race import Race, RuleName, Wait
 from pytest_gpucheck.device import events
 from pytest_gpucheck.device.events import (
     ALLOCATE,
+    ATOMIC,
     FREE,
     HOST,
     KIND,
@@ -23,6 +24,7 @@ from pytest_gpucheck.device.events import (
     STREAM,
     SUBJECT,
     TICK,
+    UPDATE,
     WRITE,
     WRITE_SOME,
     Event,
@@ -139,6 +141,8 @@ class Detector:
 
     def _share_a_byte(self, first: Row, second: Row) -> bool:
         one, two = (first[START], self._shape(first[LAYOUT])), (second[START], self._shape(second[LAYOUT]))
+        if first[KIND] == second[KIND] == ATOMIC:
+            return False
         if first[KIND] in (READ_SOME, WRITE_SOME):
             return second[KIND] not in (READ_SOME, WRITE_SOME) and footprints.covers(*two, *one)
         if second[KIND] in (READ_SOME, WRITE_SOME):
@@ -151,7 +155,7 @@ class Detector:
 
     def _supersedes(self, write: Row, history: History) -> bool:
         """Whatever races with `history` from now on races with `write` too."""
-        if len(history) > 1 or write[KIND] != WRITE or write[STREAM] == HOST:
+        if len(history) > 1 or write[KIND] not in (WRITE, UPDATE) or write[STREAM] == HOST:
             return False
         (earlier,) = history.values()
         return self._is_ordered(earlier, write[STREAM]) and footprints.covers(

@@ -12,13 +12,14 @@ from typing import Any
 import torch
 
 from pytest_gpucheck.api.sources import origin_prefixes
-from pytest_gpucheck.device import effects
+from pytest_gpucheck.device import effects, events
 from pytest_gpucheck.instrument.build import build, torch_folder
+from pytest_gpucheck.instrument.headers import c_enum, c_enum_of, c_struct, header
 
 Callback = ctypes.CFUNCTYPE(None)
 Numbers = POINTER(c_int64)
 
-_ORIGINS = ("user", "library", "plugin", "runner", "bottom", "printer")  # As in sites.cpp.
+_ORIGINS = ("user", "library", "plugin", "runner", "bottom", "printer")
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "start": (c_bool,),
     "stop": (None,),
@@ -74,15 +75,28 @@ class Native:
 
 def _interpreter_stubs() -> str:
     """The methods of this interface differ between versions, so they are read from the installed header."""
-    header = (torch_folder() / "include/c10/core/impl/PyInterpreter.h").read_text(encoding="utf-8")
-    methods = re.findall(r"virtual\s+([^;~]+?)=\s*0;", re.sub(r"//.*", "", header))
+    text = (torch_folder() / "include/c10/core/impl/PyInterpreter.h").read_text(encoding="utf-8")
+    methods = re.findall(r"virtual\s+([^;~]+?)=\s*0;", re.sub(r"//.*", "", text))
     return "".join(f"{m} override {{ {'' if 'trace_gpu' in m else 'std::abort();'} }}\n" for m in methods)
+
+
+def _shared_header() -> str:
+    return header(
+        "gpucheck",
+        c_enum("Kind", events.KINDS),
+        c_enum("Special", {"HOST": events.HOST, "ENGINE_THREAD": events.ENGINE_THREAD}),
+        c_struct("Row", events.Event._fields, events.ROW.format),
+        c_enum("Origin", {name.upper(): number for number, name in enumerate(_ORIGINS)}),
+        c_enum_of(events.Hint),
+        c_enum_of(effects.Style),
+    )
 
 
 @functools.cache
 def load() -> Native:
     sources = Path(__file__).with_name("cpp")
-    native = Native(build("tap", sources, {"interpreter_stubs.h": _interpreter_stubs()}))
+    generated = {"interpreter_stubs.h": _interpreter_stubs(), "shared.h": _shared_header()}
+    native = Native(build("tap", sources, generated))
     for prefix, origin in origin_prefixes():
         if Path(prefix).name == "_pytest":
             for printer in ("_io/", "assertion/util.py", "assertion/_"):

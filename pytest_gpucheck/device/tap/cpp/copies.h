@@ -20,7 +20,7 @@ inline int begin_copy(Call& call, Values inputs) {
   c10::Device to = into ? target->device() : inputs[3].isNone() ? from : inputs[3].toDevice();
   if (to.is_cuda() && !to.has_index()) to.set_index(current_device());
   bool supported = (from.is_cuda() || from.is_cpu()) && (to.is_cuda() || to.is_cpu());
-  if (!supported || from.is_cpu() == to.is_cpu() && (from.is_cpu() || from == to) || !source.numel()) return HOST;
+  if (!supported || (from.is_cpu() && to.is_cpu()) || from == to || !source.numel()) return HOST;
 
   auto& copy = call.copy;
   copy.stream = current_stream((from.is_cuda() ? from : to).index());

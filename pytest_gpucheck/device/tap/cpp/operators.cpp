@@ -35,7 +35,9 @@ void add_access(Accesses& accesses, const Access& access) {
   for (size_t i = 0; i < std::min<size_t>(accesses.size(), 8); i++) {
     Row& same = accesses[i].row;
     if (same.subject != row.subject || same.start != row.start || same.layout != row.layout) continue;
-    same.arguments |= row.arguments, same.kind = std::max(same.kind, row.kind);
+    auto [weaker, stronger] = std::minmax({same.kind, row.kind});
+    if (weaker == READ_SOME || stronger == READ_SOME || (stronger == WRITE_SOME && weaker != stronger)) continue;
+    same.arguments |= row.arguments, same.kind = weaker == READ && stronger == WRITE ? UPDATE : stronger;
     return;
   }
   accesses.push_back(access);

@@ -2,6 +2,8 @@
 #pragma once
 #include <cstdint>
 
+#include "shared.h"
+
 namespace gpucheck {
 
 void start_operators();
@@ -14,8 +16,7 @@ int64_t tick_here();
 // A collective runs on the stream that it first makes wait.
 void on_stream_wait(int stream);
 
-// What Python knows of the call to torch.distributed that this thread is making. As in collectives.py.
-enum Hint { NO_HINT, ONLY_READS, HOST_WAITS };
+// What Python knows of the call to torch.distributed that this thread is making.
 inline thread_local Hint hint = NO_HINT;
 
 }  // namespace gpucheck

@@ -8,18 +8,6 @@
 
 namespace gpucheck {
 
-enum Style {  // As in effects.py.
-  KERNEL,  // Its schema tells all, and the operators inside are its own business.
-  COMPOSITE,  // It only calls other operators.
-  CUSTOM,  // We look inside, and take the schema for whatever nothing inside touches.
-  COLLECTIVE,
-  COPY_INTO,
-  COPY_TO_NEW,
-  RECORD_STREAM,
-  HOST_READ,  // A composite that is all we see of a read by the host.
-  COPY_LIST,
-};
-
 struct Role {
   Kind kind;
   int condition = -1;  // An argument. Unless it is true or a tensor, `otherwise` applies.
@@ -71,7 +59,8 @@ inline std::shared_ptr<const Plan> make_plan(const c10::OperatorHandle& handle, 
   for (const auto& argument : schema.arguments()) {
     const auto* alias = argument.alias_info();
     bool writes = alias && alias->isWrite() && !handle.hasTag(at::Tag::inplace_view);
-    plan.roles.push_back({writes ? WRITE : alias ? NOTHING : READ});
+    Kind write = built_in && !argument.is_out() ? UPDATE : WRITE;
+    plan.roles.push_back({writes ? write : alias ? NOTHING : READ});
     text += "\n" + argument.name();
   }
   plan.op = operator_id(text);

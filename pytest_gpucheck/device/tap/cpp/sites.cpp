@@ -12,6 +12,7 @@
 
 #include "frames.h"
 #include "lock.h"
+#include "shared.h"
 
 namespace torch::autograd {
 int get_current_graph_task_id();  // Its header takes seconds to compile.
@@ -20,7 +21,6 @@ int get_current_graph_task_id();  // Its header takes seconds to compile.
 namespace gpucheck {
 namespace {
 
-enum Origin { USER, LIBRARY, PLUGIN, RUNNER, BOTTOM, PRINTER };  // As in native.py.
 constexpr size_t DEPTH = 6;
 
 struct Function {
@@ -151,7 +151,7 @@ bool hook_started_since(const void* start) {
 int current_thread() {
   static std::atomic<int> count{0};
   thread_local int number = gettid() == getpid() ? 0 : ++count;
-  return on_engine_thread() ? -1 : number;
+  return on_engine_thread() ? ENGINE_THREAD : number;
 }
 
 extern "C" {

@@ -1,0 +1,28 @@
+"""Writes what C++ and Python both need to know as a header, for `build(generated=...)`."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable, Mapping
+
+_C_TYPES = {"i": "int32_t", "q": "int64_t"}  # By the letters of the `struct` module.
+
+
+def c_enum(name: str, members: Mapping[str, int]) -> str:
+    listed = ", ".join(f"{member} = {int(value)}" for member, value in members.items())
+    return f"enum {name} : int32_t {{ {listed} }};"
+
+
+def c_enum_of(python: type[enum.IntEnum] | type[enum.IntFlag]) -> str:
+    return c_enum(python.__name__, python.__members__)
+
+
+def c_struct(name: str, fields: Iterable[str], letters: str) -> str:
+    members = (f"{_C_TYPES[letter]} {field};" for field, letter in zip(fields, letters, strict=True))
+    return f"struct {name} {{ {' '.join(members)} }};"
+
+
+def header(namespace: str, *declarations: str) -> str:
+    return "\n".join(
+        ["#pragma once", "#include <cstdint>", f"namespace {namespace} {{", *declarations, "}\n"]
+    )
