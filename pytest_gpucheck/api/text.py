@@ -3,37 +3,28 @@
 from __future__ import annotations
 
 import bisect
-import codecs
+import math
 import re
-import stat
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from pytest_gpucheck.checks.launches.limits import MAX_FILE_BYTES, Unreadable
+from pytest_gpucheck.api.files import BadFile
 
-_MARKS = (
-    (codecs.BOM_UTF8, "utf-8"),
-    (codecs.BOM_UTF32_LE, "utf-32-le"),  # Before UTF-16, whose mark it starts with.
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
-# The second byte of a GBK character can be a backslash, which in Latin-1 would swallow the next line.
-_DOUBLE_BYTE = re.compile(rb"[\x81-\xfe](?:\\|[\x81-\xfe]{3})")
+MAX_BYTES = 8 << 20
+_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "gb18030", "latin_1"]
 
 
 @dataclass(frozen=True)
 class Text:
-    content: str
-    encoding: str = "utf-8"
-    mark: bytes = b""
-    bare_returns: bool = False  # Lines end in CR alone; `content` has LF in their place.
+    original: str
+    encoding: str = "utf_8"
+    is_reversible: bool = True  # Encoding it gives the file's bytes again.
 
-    def encode(self, content: str) -> bytes:
-        return self.mark + (content.replace("\n", "\r") if self.bare_returns else content).encode(
-            self.encoding
-        )
+    @cached_property
+    def content(self) -> str:
+        """With LF for each lone CR, so the offsets are those of `original`."""
+        return re.sub(r"\r(?!\n)", "\n", self.original)
 
     @cached_property
     def _line_starts(self) -> list[int]:
@@ -49,34 +40,21 @@ class Text:
         return start, end - self.content.endswith("\r", start, end)
 
 
-def decode(data: bytes) -> Text:
-    mark, encoding = next(((mark, name) for mark, name in _MARKS if data.startswith(mark)), (b"", "utf-8"))
-    data = data[len(mark) :]
-    if encoding != "utf-8":
-        candidates = [encoding]
-    elif b"\0" in data:
-        raise Unreadable("it is binary, or UTF-16 with no byte order mark")
-    else:
-        candidates = ["utf-8", "gbk", "latin-1"]
-    for encoding in candidates:
-        if encoding == "gbk" and not _DOUBLE_BYTE.search(data):
-            continue
-        try:
-            content = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        bare_returns = "\n" not in content and "\r" in content
-        return Text(content.replace("\r", "\n") if bare_returns else content, encoding, mark, bare_returns)
-    raise Unreadable(f"it is not the {encoding.upper()} text that its byte order mark announces")
-
-
 def read(path: Path) -> Text:
+    """The message of a `BadFile` completes "... was skipped: "."""
+    from charset_normalizer import from_bytes
+
     try:
-        status = path.stat()
-        if not stat.S_ISREG(status.st_mode):  # Reading a pipe would never end.
-            raise Unreadable("it is not a regular file")
-        if status.st_size > MAX_FILE_BYTES:
-            raise Unreadable(f"it is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
-        return decode(path.read_bytes())
+        if path.stat().st_size > MAX_BYTES:
+            raise BadFile(f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
+        if not path.is_file():  # Reading a pipe would never end.
+            raise BadFile("it is not a regular file")
+        data = path.read_bytes()
     except OSError as error:
-        raise Unreadable(f"it cannot be read ({error.strerror})") from None
+        raise BadFile(f"it cannot be read ({error.strerror})") from None
+    # Without the list it guesses code pages badly, and without the threshold it refuses short files.
+    found = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf).best()
+    if found is None or "\0" in (text := str(found)):
+        raise BadFile("it is binary, truncated UTF-16, or UTF-16 with no byte order mark")
+    encoding = "utf_8_sig" if found.bom and found.encoding == "utf_8" else found.encoding
+    return Text(text, encoding, text.encode(encoding) == data)

@@ -1,6 +1,5 @@
 """What the scan refuses to read. The manual states these figures."""
 
-MAX_FILE_BYTES = 8 << 20
 MAX_NESTING = 200  # Of brackets, statements and #if groups.
 MAX_MACRO_DEPTH = 32
 MAX_CALL_DEPTH = 32

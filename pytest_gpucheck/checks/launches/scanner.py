@@ -58,7 +58,9 @@ class FileScan:
 
     def fixed(self, fixes: list[Fix]) -> str:
         headers = include_edits(self.file, [fix.header for fix in fixes if fix.header])
-        return apply_edits(self.file.text.content, [*headers, *(edit for fix in fixes for edit in fix.edits)])
+        return apply_edits(
+            self.file.text.original, [*headers, *(edit for fix in fixes for edit in fix.edits)]
+        )
 
 
 class Scanner:

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import charset_normalizer
 import pytest
 from cuda_projects import CASES, TORCH, write_files
 
@@ -192,8 +193,8 @@ def test_a_bad_setting_gets_one_message(scan, tmp_path, name, content, message):
 
 
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="needs tomli, which the hook installs")
-def test_the_command_needs_only_the_standard_library(tmp_path):
-    """As in pre-commit's environment, where the hook installs no dependency."""
+def test_the_command_needs_neither_pytest_nor_torch(tmp_path):
+    """As in pre-commit's environment, where the hook installs only charset-normalizer."""
     write_files(tmp_path, {"op.cu": BAD, "pyproject.toml": ""})
     command = [
         sys.executable,
@@ -204,7 +205,13 @@ def test_the_command_needs_only_the_standard_library(tmp_path):
         "--fix",
         "--json=a.json",
     ]
-    environment = {"PYTHONPATH": str(Path(pytest_gpucheck.__file__).parents[1])}
+    (installed := tmp_path / ".installed").mkdir()
+    for package in (pytest_gpucheck, charset_normalizer):
+        folder = Path(package.__file__).parent
+        (installed / folder.name).symlink_to(folder)
+    for compiled in folder.parent.glob("*__mypyc*"):  # Its wheels put this beside the package.
+        (installed / compiled.name).symlink_to(compiled)
+    environment = {"PYTHONPATH": str(installed), "PYTHONDONTWRITEBYTECODE": "1"}
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     assert "fixed 1 finding in op.cu" in done.stdout

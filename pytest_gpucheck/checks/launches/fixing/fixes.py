@@ -112,6 +112,8 @@ class Fixer:
 
     def _header(self, site: Site, name: str) -> Header | None:
         """Raises `Unsafe` for whatever rules out both kinds of fix."""
+        if not self.file.text.is_reversible:
+            raise Unsafe("the file's encoding, such as big-endian UTF-16, cannot be written back as it is")
         if site.api in DRIVER_LAUNCHES:
             raise Unsafe("it is a call of the driver API")
         if any(self.view.is_device_code(context) for context in self.program.contexts(site.definition)):

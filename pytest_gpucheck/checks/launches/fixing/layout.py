@@ -45,8 +45,8 @@ class Layout:
         """That of the line at `offset`, or of the one before if this is the last."""
         start, end = self.text.line_span(offset)
         if end == len(self.content):
-            return "\r\n" if self.content.endswith("\r\n", 0, start) else "\n"
-        return "\r\n" if self.content[end] == "\r" else "\n"
+            end = self.text.line_span(max(0, start - 1))[1]
+        return "\r\n" if self.content.startswith("\r", end) else self.text.original[end : end + 1] or "\n"
 
     def indent(self, offset: int) -> str:
         match = _INDENT.match(self.content, self.text.line_span(offset)[0])

@@ -14,17 +14,17 @@ def write(file: SourceFile, content: str) -> None:
     """Raises OSError, and then the file is as it was."""
     if not os.access(file.path, os.W_OK) or not file.path.stat().st_mode & 0o222:  # Replacing it would work.
         raise PermissionError("it is read-only")
-    if file.path.read_bytes() != file.text.encode(file.text.content):
+    if file.path.read_bytes() != file.text.original.encode(file.text.encoding):
         raise OSError("it has changed since it was read")
-    write_atomically(file.path, file.text.encode(content))
+    write_atomically(file.path, content.encode(file.text.encoding))
 
 
 def diff(file: SourceFile, content: str, name: str) -> bytes:
     """In the file's own bytes, for `git apply`. Text that no tool patches is shown as UTF-8."""
-    is_shown = file.text.encoding.startswith(("utf-16", "utf-32")) or file.text.bare_returns
+    is_shown = file.text.encoding in ("utf_16", "utf_32")
     old, new = (
-        re.findall(rb"[^\n]*\n|[^\n]+", text.encode() if is_shown else file.text.encode(text))
-        for text in (file.text.content, content)
+        re.findall(rb"[^\n]*\n|[^\n]+", text.encode("utf_8" if is_shown else file.text.encoding))
+        for text in (file.text.original, content)
     )
     label = name + "\t" * (" " in name)
     lines = difflib.diff_bytes(

@@ -12,6 +12,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from pytest_gpucheck.api import text
+from pytest_gpucheck.api.files import BadFile
 from pytest_gpucheck.checks.launches.limits import Unreadable
 from pytest_gpucheck.checks.launches.reading import lexer
 from pytest_gpucheck.checks.launches.reading.directives import (
@@ -76,7 +77,7 @@ class SourceFile:
         self.problem = ""
         try:
             self.text = text.read(path)
-        except Unreadable as error:
+        except BadFile as error:
             self.text, self.problem = text.Text(""), str(error)
 
     @cached_property
