@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import linecache
 import re
-import tokenize
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pytest_gpucheck.api import ignore_comments
+from pytest_gpucheck.api import cpp, ignore_comments, text
+from pytest_gpucheck.api.files import BadFile
 from pytest_gpucheck.api.findings import Finding, Location, from_fields
 from pytest_gpucheck.api.ignore_comments import IgnoreComment
-from pytest_gpucheck.checks.launches.reading.folders import SUFFIXES as CUDA_SUFFIXES
 from pytest_gpucheck.settings.patterns import matches_nodeid
 
 _COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^\[]*\])")
@@ -59,10 +57,10 @@ def _names_of(finding: Finding) -> Iterator[str]:
 
 def parse_ini_line(key: str, line: str) -> list[Suppression]:
     """`RULE[, RULE] PATTERN[, PATTERN]  # reason`; further rules and patterns may follow a comma."""
-    text, reason = (*re.split(r"(?:^|\s)#", line, maxsplit=1), "")[:2]
+    written, reason = (*re.split(r"(?:^|\s)#", line, maxsplit=1), "")[:2]
     found: list[Suppression] = []
     waiting: list[str] = []
-    for part in filter(None, map(str.strip, _COMMA_OUTSIDE_BRACKETS.split(text))):
+    for part in filter(None, map(str.strip, _COMMA_OUTSIDE_BRACKETS.split(written))):
         if re.fullmatch(r"[\w-]+", part):
             waiting.append(part.lower())
             continue
@@ -86,46 +84,26 @@ def parse_ini_line(key: str, line: str) -> list[Suppression]:
 
 
 @functools.lru_cache(maxsize=256)
-def _python_comments(root: Path, path: str) -> list[tuple[range, IgnoreComment]]:
-    """Each with the lines that it covers: its statement's, or the next statement's if it stands alone."""
-    lines = linecache.getlines(str(root / path))
-    if not any("gpucheck" in line.lower() and "#" in line for line in lines):
+def _comments(root: Path, path: str) -> list[tuple[range, IgnoreComment]]:
+    if not path.endswith(cpp.SUFFIXES):
+        return list(ignore_comments.in_python(linecache.getlines(str(root / path)), path))
+    try:
+        return list(ignore_comments.in_cpp(text.read(root / path), path))
+    except BadFile:
         return []
-    covered: list[tuple[range, IgnoreComment]] = []
-    waiting: list[IgnoreComment] = []
-    with contextlib.suppress(tokenize.TokenError, SyntaxError):
-        start = 0  # Of the statement; 0 between statements.
-        for token in tokenize.generate_tokens(iter([*lines, ""]).__next__):
-            if token.type == tokenize.COMMENT:
-                waiting += filter(None, [ignore_comments.parse(token.string, path, token.start[0])])
-            elif token.type in (tokenize.NEWLINE, tokenize.ENDMARKER):
-                covered += [(range(start or token.end[0], token.end[0] + 1), comment) for comment in waiting]
-                start, waiting = 0, []
-            elif token.type not in (tokenize.NL, tokenize.INDENT, tokenize.DEDENT):
-                start = start or token.start[0]
-    return covered
-
-
-def _cuda_comments(root: Path, path: str) -> Iterator[IgnoreComment]:
-    """Only to list the unused ones: the launch scanner itself decides which lines they cover."""
-    from pytest_gpucheck.checks.launches.reading import comments, source
-
-    return (comment for _, comment in comments.find(source.SourceFile(root / path), path))
 
 
 def comment_on(root: Path, location: Location, rule: str) -> IgnoreComment | None:
-    if location.path.endswith(CUDA_SUFFIXES):
-        return None
-    comments = _python_comments(root, location.path)
+    comments = _comments(root, location.path)
     return next((found for lines, found in comments if location.line in lines and found.covers(rule)), None)
 
 
 def comments_in(root: Path, paths: Iterable[str]) -> list[Suppression]:
-    comments: list[IgnoreComment] = []
-    for path in paths:
-        with contextlib.suppress(OSError):
-            if path.endswith(CUDA_SUFFIXES):
-                comments += _cuda_comments(root, path)
-            elif path.endswith(".py") and b"gpucheck" in (root / path).read_bytes().lower():
-                comments += [comment for _, comment in _python_comments(root, path)]
+    sources = (path for path in paths if path.endswith((".py", *cpp.SUFFIXES)))
+    comments = (comment for path in sources for _, comment in _comments(root, path))
     return [Suppression(str(comment), comment.rules, comment.reason, comment.path) for comment in comments]
+
+
+def forget_comments() -> None:
+    """After a file has changed."""
+    _comments.cache_clear()

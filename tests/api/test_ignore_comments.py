@@ -1,6 +1,8 @@
 import pytest
 
+from pytest_gpucheck.api.findings import Location
 from pytest_gpucheck.api.ignore_comments import parse
+from pytest_gpucheck.policy.suppressions import comment_on
 
 
 @pytest.mark.parametrize(
@@ -24,3 +26,23 @@ def test_forms(text, rules, reason):
 )
 def test_near_misses_silence_nothing(text):
     assert parse(text, "a.py", 3) is None
+
+
+KERNEL = """__global__ void shift(float* out) {
+  out[1] = 0;  // gpucheck: ignore[toy-bug] padded
+  out[2] = 0;
+  /* gpucheck: ignore */
+  out[3] = out[4] +
+           out[5];
+  out[6] = out[7] +
+           out[8];  // gpucheck: ignore[toy-bug]
+  out[9] = 0;  // gpucheck: ignore[toy-smell]
+  puts("// gpucheck: ignore");
+}
+// gpucheck: ignore"""
+
+
+def test_a_comment_in_cuda_silences_any_checks_finding(tmp_path):
+    (tmp_path / "op.cu").write_text(KERNEL)
+    silenced = [n for n in range(1, 12) if comment_on(tmp_path, Location("op.cu", n), "toy-bug")]
+    assert silenced == [2, 4, 5, 6, 7, 8]

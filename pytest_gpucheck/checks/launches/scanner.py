@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from pytest_gpucheck.api.findings import Finding, Location
-from pytest_gpucheck.api.ignore_comments import IgnoreComment
+from pytest_gpucheck.api.ignore_comments import IgnoreComment, in_cpp
 from pytest_gpucheck.api.sources import Sources
 from pytest_gpucheck.checks.launches import messages
 from pytest_gpucheck.checks.launches.fixing.fixes import Fix, Fixer, Unsafe, include_edits
@@ -21,7 +21,6 @@ from pytest_gpucheck.checks.launches.flow import streams
 from pytest_gpucheck.checks.launches.flow.paths import Loss, PathFinder
 from pytest_gpucheck.checks.launches.flow.program import Program
 from pytest_gpucheck.checks.launches.limits import Unreadable
-from pytest_gpucheck.checks.launches.reading import comments
 from pytest_gpucheck.checks.launches.reading.lexer import CHEVRONS, Token
 from pytest_gpucheck.checks.launches.reading.project import Project
 from pytest_gpucheck.checks.launches.reading.sites import Site, Written, find_candidates, read_site
@@ -119,7 +118,7 @@ class _FileScanner:
         self.found: list[tuple[Site, Finding, Fix | None]] = []
         self.skipped: dict[tuple[Definition, str], int] = {}
         self.comments: defaultdict[int, list[IgnoreComment]] = defaultdict(list)  # By the line covered.
-        for lines, comment in comments.find(file, scanner.name(file)):
+        for lines, comment in in_cpp(file.text, scanner.name(file)):
             for line in lines:
                 self.comments[line].append(comment)
 

@@ -15,7 +15,7 @@ from pytest_gpucheck.checks.launches.reading import folders
 from pytest_gpucheck.checks.launches.rules import NAME
 from pytest_gpucheck.checks.launches.scanner import FileScan
 from pytest_gpucheck.engine.engine import Engine
-from pytest_gpucheck.policy import policy
+from pytest_gpucheck.policy import policy, suppressions
 from pytest_gpucheck.policy.results import Results
 from pytest_gpucheck.settings import configuration
 from pytest_gpucheck.settings.settings import CHECKS, ENABLED, STRICT, BadSetting, Setting
@@ -60,6 +60,7 @@ class Batch:
     def scan(self) -> tuple[Results, list[tuple[FileScan, list[Finding]]]]:
         """The totals, and each file's scan with the findings that nothing silences."""
         self.check.forget_files()
+        suppressions.forget_comments()
         everything: list[Result] = []
         scans = []
         for test in map(Test, self.check.files):

@@ -238,7 +238,7 @@ def test_fuzzed_sources_never_crash_the_scan_or_the_fix(tmp_path):
     with_findings = 0
     for seed in range(int(os.environ.get("FUZZ_ROUNDS", "800"))):
         source = random_source(random.Random(seed))
-        assert len(lexer.blank_non_code(source)[0]) == len(source)
+        assert len(lexer.code_of(source)) == len(source)
         scan = scan_text(tmp_path, source)
         assert all(1 <= line <= len(re.findall(r"\r\n?|\n", source)) + 1 for _, line in places(scan))
         if fixes := scan.fixes_for(scan.findings):

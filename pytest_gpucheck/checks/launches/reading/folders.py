@@ -8,24 +8,10 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from pytest_gpucheck.api.cpp import CUDA_SUFFIXES, SUFFIXES
 from pytest_gpucheck.checks.launches.rules import CUDA_PATHS
 from pytest_gpucheck.settings.settings import BadSetting
 
-CUDA_SUFFIXES = (".cu", ".cuh")
-HOST_SUFFIXES = (".cpp", ".cc", ".cxx")
-SUFFIXES = (
-    *CUDA_SUFFIXES,
-    *HOST_SUFFIXES,
-    ".h",
-    ".hpp",
-    ".hh",
-    ".hxx",
-    ".inl",
-    ".inc",
-    ".ipp",
-    ".tpp",
-    ".hip",
-)
 # The default of pytest's `norecursedirs`.
 SKIPPED = ("*.egg", ".*", "_darcs", "build", "CVS", "dist", "node_modules", "venv", "{arch}")
 

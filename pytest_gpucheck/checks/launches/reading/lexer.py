@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from pytest_gpucheck.api import cpp
 from pytest_gpucheck.checks.launches.limits import MAX_NESTING, TOO_DEEP, Unreadable
 
 if TYPE_CHECKING:
@@ -19,17 +20,6 @@ CHEVRONS = "<<<"
 OPENERS = {"(": ")", "[": "]", "{": "}", IF: ENDIF}
 CLOSERS = frozenset(OPENERS.values())
 
-# No closing delimiter is required, so no match can fail late and make the scan quadratic.
-_NOT_CODE = re.compile(
-    r"""
-      /(?: /[^\n\\]*(?:\\(?:[ \t]*\r?\n)?[^\n\\]*)* | \*.*?(?:\*/|\Z) )
-    | "(?: (?<=R")([^\s()\\"]{0,16})\(.*?(?:\)\1"|\Z) | [^"\\\n]*(?:\\(?:\r\n|.)[^"\\\n]*)*"? )
-    | '(?! (?<=[0-9a-fA-F]')[0-9a-fA-F](?!') ) [^'\\\n]*(?:\\(?:\r\n|.)[^'\\\n]*)*'?
-    | \\[ \t]*\r?\n
-    | \x01 | \x02 | \x03
-    """,
-    re.VERBOSE | re.DOTALL,
-)
 _SPACED_CHEVRONS = re.compile(r"<(\s*)<(\s*)<")
 _TOKEN = re.compile(r"""\d[\w.']*|[\w$]+|"[ ]*"|<<<|::|->|\.\.\.|\#\#|&&|\|\||[-=!<>+*/|&^%]=|\S""")
 _BLANK_PUNCTUATION = bytes(code if chr(code).isalnum() or code == ord("_") else 32 for code in range(128))
@@ -46,27 +36,15 @@ class Token:
         return self.start + len(self.text)
 
 
-def blank_non_code(content: str) -> tuple[str, list[tuple[int, int]]]:
-    """The text with blanks for comments, line splices and the inside of literals; and the comments' spans."""
-    comments: list[tuple[int, int]] = []
-
-    def blank(match: re.Match[str]) -> str:
-        start, end = match.span()
-        first = content[start]
-        if first == "/":
-            comments.append((start, end))
-        elif first == '"' and end - start > 1:
-            return '"' + " " * (end - start - 2) + '"'
-        elif first == "'":
-            return "1".ljust(end - start)
-        return " " * (end - start)
+def code_of(content: str) -> str:
+    """With blanks for all that is not code, and the chevrons of each launch joined."""
 
     def join(match: re.Match[str]) -> str:
         names_operator = code[max(0, match.start() - 40) : match.start()].rstrip().endswith("operator")
         return ("  <" if names_operator else CHEVRONS) + match[1] + match[2]
 
-    code = _NOT_CODE.sub(blank, content)
-    return _SPACED_CHEVRONS.sub(join, code), comments
+    code = cpp.blank_non_code(content)[0]
+    return _SPACED_CHEVRONS.sub(join, code)
 
 
 def tokenize(code: str, start: int, end: int, file: SourceFile) -> list[Token]:

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 
+from pytest_gpucheck.api.cpp import CUDA_SUFFIXES, HOST_SUFFIXES
 from pytest_gpucheck.checks.launches.reading.directives import Include
-from pytest_gpucheck.checks.launches.reading.folders import CUDA_SUFFIXES, HOST_SUFFIXES
 from pytest_gpucheck.checks.launches.reading.lexer import words_of
 from pytest_gpucheck.checks.launches.reading.source import SourceFile
 from pytest_gpucheck.checks.launches.vocabulary import TORCH_FOLDERS

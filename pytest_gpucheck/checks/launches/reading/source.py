@@ -89,21 +89,13 @@ class SourceFile:
         return self.may_launch or bool(_MAY_CHECK.search(self.text.content))
 
     @cached_property
-    def _lexed(self) -> tuple[Directives, list[tuple[int, int]]]:
-        code, comments = lexer.blank_non_code(self.text.content)
+    def directives(self) -> Directives:
+        code = lexer.code_of(self.text.content)
         try:
-            return read_directives(code, self.text.content), comments
+            return read_directives(code, self.text.content)
         except Unreadable as error:
             self.problem = str(error)
-            return Directives(live=code), comments
-
-    @property
-    def directives(self) -> Directives:
-        return self._lexed[0]
-
-    @property
-    def comments(self) -> list[tuple[int, int]]:
-        return self._lexed[1]
+            return Directives(live=code)
 
     @property
     def includes(self) -> list[Include]:

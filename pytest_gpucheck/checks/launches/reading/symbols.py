@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+from pytest_gpucheck.api.cpp import HOST_SUFFIXES
 from pytest_gpucheck.checks.launches import vocabulary
 from pytest_gpucheck.checks.launches.limits import MAX_NESTING
-from pytest_gpucheck.checks.launches.reading.folders import HOST_SUFFIXES
 from pytest_gpucheck.checks.launches.reading.lexer import words_of
 from pytest_gpucheck.checks.launches.reading.project import Project
 from pytest_gpucheck.checks.launches.reading.source import Definition, SourceFile
