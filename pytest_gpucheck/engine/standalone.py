@@ -21,8 +21,15 @@ from pytest_gpucheck.policy.policy import Judge, Policy
 from pytest_gpucheck.policy.results import Results
 from pytest_gpucheck.policy.upkeep import Extent, review
 from pytest_gpucheck.reporting import terminal
-from pytest_gpucheck.settings import ini_files
-from pytest_gpucheck.settings.settings import CHECKS, ENABLED, STRICT, BadSetting, normal_key, unknown_name
+from pytest_gpucheck.settings.settings import (
+    CHECKS,
+    ENABLED,
+    STRICT,
+    BadSetting,
+    normal_key,
+    read_project,
+    unknown_name,
+)
 
 # A program keeps its memory and its settings on purpose, and `gpucheck scan` looks at sources.
 _CHECKS_FOR_TESTS = ["-context", "-launches"]
@@ -60,15 +67,8 @@ def watching(engine: Engine, nodeid: str) -> Iterator[list[Result]]:
 
 def read_settings(folder: Path, given: Mapping[str, Any]) -> tuple[Path, dict[str, Any]]:
     """The root directory and the settings of the project around `folder`; `given` overrides them, by key."""
-    import pytest
-
-    try:
-        root, in_file = ini_files.find(folder)
-    except (pytest.UsageError, pytest.fail.Exception) as error:
-        raise BadSetting(str(error)) from None
     known = {setting.key: setting for setting in registry.settings_of_checking()}
-    written = {key: value for name, value in in_file.items() if (key := normal_key(name)) in known}
-    values = {key: known[key].parse_ini(value, root) for key, value in written.items()}
+    root, values, _ = read_project(folder, known.values(), fallback=folder)
     checks = values.get(CHECKS.key, CHECKS.default) + _CHECKS_FOR_TESTS
     for name, value in given.items():
         key = "gpucheck_" + normal_key(name).removeprefix("gpucheck_")

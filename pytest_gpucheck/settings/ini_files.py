@@ -1,9 +1,8 @@
-"""pytest's settings as they were written. pytest has no public way to list them, or to find its file."""
+"""pytest's settings as they were written. pytest has no public way to list them."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -20,11 +19,3 @@ def values_of(config: pytest.Config) -> dict[str, Any]:
     overrides = getattr(config.known_args_namespace, "override_ini", None) or ()
     given = dict(entry.split("=", 1) for entry in overrides if "=" in entry)
     return {**given, **{key: value for key, value in _unwrapped(in_file).items() if key not in given}}
-
-
-def find(folder: Path) -> tuple[Path, dict[str, Any]]:
-    """The root directory and the settings that pytest would use in `folder`."""
-    from _pytest.config.findpaths import locate_config
-
-    root, _, values, *_ = locate_config(folder, [])
-    return root or folder, _unwrapped(values)

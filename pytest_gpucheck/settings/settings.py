@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, cast
 
-from pytest_gpucheck.settings import ini_files
+from pytest_gpucheck.settings import files, ini_files
 
 if TYPE_CHECKING:
     import pytest
@@ -75,6 +75,19 @@ class Setting(Generic[T]):
             raise BadSetting(f"{name or self.key}: {error}") from None
 
 
+def read_project(
+    folder: Path, settings: Iterable[Setting[Any]], fallback: Path
+) -> tuple[Path, dict[str, Any], list[str]]:
+    """Of the project around `folder`: its root (or `fallback`), these settings, and all keys in its file."""
+    try:
+        root, in_file = files.find(folder)
+    except ValueError as error:
+        raise BadSetting(str(error)) from None
+    root, written = root or fallback, {normal_key(key): value for key, value in in_file.items()}
+    values = {one.key: one.parse_ini(written[one.key], root) for one in settings if one.key in written}
+    return root, values, list(written)
+
+
 def normal_key(key: str) -> str:
     return key.lower().replace("-", "_")
 
@@ -131,14 +144,14 @@ def names(value: str | Iterable[str]) -> list[str]:
 
 def _check_names(value: str | Iterable[str]) -> list[str]:
     if not (listed := names(value)):
-        raise ValueError("give check names, 'all', or changes to the default such as '+numerics'.")
+        raise ValueError("give check names, 'all', or changes to the default such as '+NAME'.")
     return listed
 
 
 ENABLED = Setting("gpucheck", "Check the tests for GPU bugs.", False, "bool", metavar="")
 CHECKS: Setting[list[str]] = Setting(
     "gpucheck_checks",
-    "The checks to run: names, 'all', or changes to the default such as '+numerics,-launches'.",
+    "The checks to run: names, 'all', or changes to the default such as '+NAME,-NAME'.",
     ["default"],
     "linelist",
     metavar="LIST",

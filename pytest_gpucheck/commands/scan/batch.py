@@ -17,8 +17,7 @@ from pytest_gpucheck.checks.launches.scanner import FileScan
 from pytest_gpucheck.engine.engine import Engine
 from pytest_gpucheck.policy import policy, suppressions
 from pytest_gpucheck.policy.results import Results
-from pytest_gpucheck.settings import configuration
-from pytest_gpucheck.settings.settings import CHECKS, ENABLED, STRICT, BadSetting, Setting
+from pytest_gpucheck.settings.settings import CHECKS, ENABLED, STRICT, BadSetting, Setting, read_project
 
 _SKIPPED_FOLDERS: Setting[list[str]] = Setting("norecursedirs", "", list(folders.SKIPPED), "args")
 
@@ -34,10 +33,9 @@ class Batch:
     def __init__(self, named: Sequence[Path]) -> None:
         """`named` are absolute. Raises BadSetting or BadFile."""
         common = Path(os.path.commonpath([path if path.is_dir() else path.parent for path in named]))
-        root, written = configuration.find(common)
-        self.root = root or (Path.cwd() if common.is_relative_to(Path.cwd()) else common)
         known: list[Setting[Any]] = [*Launches.settings, *policy.SETTINGS, STRICT, _SKIPPED_FOLDERS]
-        values = {one.key: one.parse(written[one.key], self.root) for one in known if one.key in written}
+        fallback = Path.cwd() if common.is_relative_to(Path.cwd()) else common
+        self.root, values, written = read_project(common, known, fallback)
         self.engine = Engine(Run(self.root, {**values, ENABLED.key: True, CHECKS.key: [NAME]}))
         self.engine.add([Launches])
         self.policy = policy.Policy(self.engine)

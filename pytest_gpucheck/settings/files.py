@@ -7,8 +7,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from pytest_gpucheck.settings.settings import BadSetting, normal_key
-
 # In pytest's order: the file, and the tables that may hold its settings.
 _FILES = {
     "pytest.toml": ("pytest",),
@@ -23,14 +21,14 @@ _ROOT_MARKS = ("pyproject.toml", "setup.py", ".git")
 
 
 def find(folder: Path) -> tuple[Path | None, dict[str, Any]]:
-    """The root directory of the project around `folder`, if there is one, and its settings."""
+    """The root directory of the project around `folder`, if there is one, and its settings as written."""
     above = (folder, *folder.parents)
     for base in above:
         for name, tables in _FILES.items():
             if (path := base / name).is_file():
                 values = _read(path, tables)
                 if values is not None or "pytest" in name:
-                    return base, {normal_key(key): value for key, value in (values or {}).items()}
+                    return base, values or {}
     return next((base for mark in _ROOT_MARKS for base in above if (base / mark).exists()), None), {}
 
 
@@ -43,7 +41,7 @@ def _read(path: Path, tables: tuple[str, ...]) -> dict[str, Any] | None:
         parser.read_string(text, str(path))
         return dict(parser[tables[0]]) if tables[0] in parser else None
     except (OSError, ValueError, configparser.Error) as error:
-        raise BadSetting(f"cannot read {path}: {error}") from None
+        raise ValueError(f"cannot read {path}: {error}") from None
 
 
 def _toml_table(text: str, name: str) -> dict[str, Any] | None:
