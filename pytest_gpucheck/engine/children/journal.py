@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_gpucheck.api.check import DeviceKind
+from pytest_gpucheck.api.files import write_atomically
 from pytest_gpucheck.api.findings import Result, decode, encode
 
 _ANSWER_SECONDS = 10
@@ -33,9 +34,7 @@ class Plan:
     checks: list[str]  # "module:class"
 
     def write(self, folder: Path) -> None:
-        draft = folder / "plan.draft"
-        draft.write_text(json.dumps(asdict(self)))
-        draft.replace(folder / "plan.json")
+        write_atomically(folder / "plan.json", json.dumps(asdict(self)))
 
     @classmethod
     def read(cls, folder: Path) -> Plan:

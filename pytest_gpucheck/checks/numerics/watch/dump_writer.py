@@ -12,6 +12,7 @@ import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 
+from pytest_gpucheck.api.files import write_atomically
 from pytest_gpucheck.checks.numerics.watch import layout
 from pytest_gpucheck.checks.numerics.watch.targets import Target
 from pytest_gpucheck.checks.numerics.watch.watchpoint import Reading
@@ -27,13 +28,7 @@ def prepare(folder: Path) -> None:
             return
         if any(folder.glob("rank_*")):
             raise layout.BadDump(f"{folder} holds a dump that gpucheck did not write. Choose another folder.")
-        _replace(folder / layout.VERSION_FILE, json.dumps({"version": layout.VERSION}) + "\n")
-
-
-def _replace(path: Path, text: str) -> None:
-    partial = path.with_name(f".{path.name}.part")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
+        write_atomically(folder / layout.VERSION_FILE, json.dumps({"version": layout.VERSION}) + "\n")
 
 
 class DumpWriter:
@@ -74,7 +69,7 @@ class DumpWriter:
             except (OSError, ValueError):
                 listed = 0
             if listed <= last:
-                _replace(path, "".join(f"{iteration}\n" for iteration in range(last + 1)))
+                write_atomically(path, "".join(f"{iteration}\n" for iteration in range(last + 1)))
 
 
 def _remove_earlier_run(graph_folder: Path) -> None:
