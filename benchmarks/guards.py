@@ -30,7 +30,7 @@ from torch.fx.experimental import _config as shapes_config
 
 from pytest_gpucheck.checks.guards.graphs import Graph
 from pytest_gpucheck.checks.guards.obligation import Problem
-from pytest_gpucheck.checks.guards.plugin import SECONDS, TOTAL_SECONDS
+from pytest_gpucheck.checks.guards.options import SECONDS, TOTAL_SECONDS
 from pytest_gpucheck.checks.guards.proving.verdicts import Verdicts
 from pytest_gpucheck.checks.guards.recording.recorder import Recorder
 

@@ -1,14 +1,14 @@
 """Turns GPU bugs in PyTorch code into pytest failures. Only the names listed here are public."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
-from pytest_gpucheck.api.check import CannotStart, Check, Run, Test
-from pytest_gpucheck.api.declare import declare_access
-from pytest_gpucheck.api.findings import Count, Deferred, Evidence, Finding, Location, Rule, Unchecked
-from pytest_gpucheck.engine.standalone import ChecksFailed, Report, checking
-
 if TYPE_CHECKING:
+    from pytest_gpucheck.api.check import CannotStart, Check, Run, Test
+    from pytest_gpucheck.api.declare import declare_access
+    from pytest_gpucheck.api.findings import Count, Deferred, Evidence, Finding, Location, Rule, Unchecked
     from pytest_gpucheck.checks.numerics.watch.dump import Dump
+    from pytest_gpucheck.engine.standalone import ChecksFailed, Report, checking
 
 __all__ = [
     "CannotStart",
@@ -30,9 +30,18 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
-    if name == "Dump":  # It imports NumPy, which a pytest run should not wait for.
-        from pytest_gpucheck.checks.numerics.watch.dump import Dump
+_HOMES = {
+    "api.check": ("CannotStart", "Check", "Run", "Test"),
+    "api.declare": ("declare_access",),
+    "api.findings": ("Count", "Deferred", "Evidence", "Finding", "Location", "Rule", "Unchecked"),
+    "checks.numerics.watch.dump": ("Dump",),
+    "engine.standalone": ("ChecksFailed", "Report", "checking"),
+}
 
-        return Dump
+
+def __getattr__(name: str) -> Any:
+    """Each name is loaded at first use, since every pytest run imports this package."""
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module '{__name__}' has no attribute '{name}'")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 from collections.abc import Iterator
 
 import pytest
@@ -15,10 +14,9 @@ from pytest_gpucheck.policy import policy
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
     pluginmanager.add_hookspecs(hookspecs)
-    # Not by `pytest_plugins`, which warns if a module is already imported, as these are for their settings.
-    for name in registry.plugin_names():
-        if not pluginmanager.has_plugin(name):
-            pluginmanager.register(importlib.import_module(name), name)
+    for module in registry.modules("fixtures"):
+        if not pluginmanager.is_registered(module):
+            pluginmanager.register(module, module.__name__)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import traceback
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar, cast
 
-from pytest_gpucheck.api.findings import Deferred, Result, Rule
+from pytest_gpucheck.api.findings import Deferred, Location, Result, Rule, Unchecked
+from pytest_gpucheck.api.probes import Probe
 from pytest_gpucheck.api.sources import Sources
 from pytest_gpucheck.settings.settings import Setting
 
@@ -23,6 +25,14 @@ class CannotStart(Exception):
     """A check or device cannot work here. The message says why and what to do, with no traceback."""
 
 
+def describe_fault(check_name: str, error: BaseException) -> str:
+    if isinstance(error, CannotStart):
+        return str(error)
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    where = f"{Path(frame.filename).name}:{frame.lineno}"
+    return f"a fault in gpucheck's {check_name} check, not in the test: {error!r} at {where}"
+
+
 @dataclass
 class Run:
     """What the checks of one process share."""
@@ -31,12 +41,33 @@ class Run:
     values: Mapping[str, Any] = field(default_factory=dict)  # Settings by ini key.
     config: pytest.Config | None = None  # None outside pytest.
     device: DeviceKind = "none"
+    # Seen by this process and all its children, once a test has begun. None if they cannot report.
+    shared_folder: Path | None = None
 
     def __post_init__(self) -> None:
         self.sources = Sources(self.root)
+        self._unchecked: dict[Unchecked, None] = {}
 
     def __getitem__(self, setting: Setting[T]) -> T:
         return cast(T, self.values.get(setting.key, setting.default))
+
+    def guarded(self, check: Check, function: Callable[..., T], *arguments: Any) -> T | None:
+        """Runs a check's code inside a call of the user's. A fault stays out of the test."""
+        try:
+            return function(*arguments)
+        except Exception as error:
+            self.not_checked(check, describe_fault(check.name, error))
+            return None
+
+    def not_checked(self, check: Check, reason: str) -> None:
+        """From any thread. It is reported when the current phase of the test ends."""
+        self._unchecked[Unchecked(reason, check.name)] = None
+
+    def take_unchecked(self) -> list[Unchecked]:
+        taken = list(self._unchecked)
+        for entry in taken:
+            del self._unchecked[entry]
+        return taken
 
 
 @dataclass(frozen=True)
@@ -47,6 +78,20 @@ class Test:
 
     nodeid: str
     item: pytest.Item | None = None
+    sources: Sources = field(default_factory=lambda: Sources(Path.cwd()), compare=False, repr=False)
+
+    @property
+    def location(self) -> Location:
+        """The test's first line."""
+        if not self.item:
+            return Location(self.nodeid.partition("::")[0], 1)
+        path, line, name = self.item.reportinfo()
+        return self.sources.locate(str(path), (line or 0) + 1, name)
+
+    @property
+    def runs_code(self) -> bool:
+        """A scanned source file is an item too."""
+        return self.item is None or hasattr(self.item, "fixturenames")
 
     def markers(self, name: str) -> list[pytest.Mark]:
         return list(self.item.iter_markers(name)) if self.item else []
@@ -65,9 +110,9 @@ class Check:
     rules: ClassVar[tuple[Rule, ...]] = ()
     on_by_default: ClassVar[bool] = True
     needs_device: ClassVar[bool] = False  # With no GPU, selecting the check brings the simulator.
-    # Declared by the plugin for built-in checks; others use pytest's own hooks.
-    settings: ClassVar[tuple[Setting[Any], ...]] = ()
-    markers: ClassVar[tuple[str, ...]] = ()
+    outside_pytest: ClassVar[bool] = False  # It also runs in child processes and in scripts.
+    starts_early: ClassVar[bool] = False  # Before the conftests are imported, to see what they do.
+    enforcing_marker: ClassVar[str] = ""  # In a test with this marker, no finding can be silenced.
 
     def __init__(self, run: Run, selected: bool) -> None:
         self.run = run
@@ -97,6 +142,10 @@ class Check:
     def summarize(self, counts: Mapping[str, int]) -> str:
         """A phrase for the summary, from the totals of the counts that this check yielded."""
         return ""
+
+    def probes(self) -> Iterable[Probe]:
+        """Its lines in `gpucheck doctor`, where `start` has not been called."""
+        return ()
 
     def stop(self) -> None:
         """Undoes `start`."""

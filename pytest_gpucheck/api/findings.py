@@ -99,6 +99,7 @@ class Unchecked:
     # The plugin fills in the rest.
     check: str = ""
     nodeid: str = ""
+    skips: bool = False  # Whatever came of this phase means nothing, so the test is skipped too.
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     from pytest_gpucheck.engine import standalone
-    from pytest_gpucheck.policy.policy import Policy
 
     reports = outputs.values_of(arguments)
     verdict, status, process = standalone.Verdict(), 0, os.getpid()
@@ -45,9 +44,8 @@ def main(arguments: argparse.Namespace) -> int:
         try:
             command = _command(arguments)
             root, values = standalone.read_settings(Path.cwd(), _given(arguments))
-            policy = Policy(
-                stack.enter_context(standalone.running_engine(root, values)), arguments.update_baseline
-            )
+            engine = stack.enter_context(standalone.running_engine(root, values))
+            policy = engine.policy(arguments.update_baseline)
             policy.read_baseline()
             outputs.refuse_bad_paths(reports, [policy.baseline_path, Path(command[0])])
         except (BadSetting, BadFile, CannotStart) as error:
@@ -55,9 +53,9 @@ def main(arguments: argparse.Namespace) -> int:
             return _USAGE_ERROR
         outputs.remove_earlier(reports)
         script = Path(command[0]).resolve()
-        name = command[0] if arguments.module else policy.engine.run.sources.relative(script)
+        name = command[0] if arguments.module else engine.run.sources.relative(script)
         try:
-            with standalone.judged(policy, name, verdict):
+            with standalone.judged(engine, policy, name, verdict):
                 status = _execute(command, arguments.module)
                 raise KeyboardInterrupt if status == _INTERRUPTED else SystemExit(status)
         except SystemExit:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 
-from pytest_gpucheck.reporting.text import counted
+from pytest_gpucheck.api.wording import counted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import json
-import traceback
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import ClassVar, Protocol, TypeVar
 
-from pytest_gpucheck.api.check import CannotStart, Check, Phase, Run, Test
+from pytest_gpucheck.api.check import CannotStart, Check, Phase, Run, Test, describe_fault
 from pytest_gpucheck.api.findings import Count, Deferred, Finding, Result, Rule, Unchecked, encode
+from pytest_gpucheck.device.feed import feed
+from pytest_gpucheck.policy.policy import Policy
 from pytest_gpucheck.reporting import manual
 from pytest_gpucheck.settings.settings import CHECKS, ENABLED, BadSetting, unknown_name
 
@@ -29,14 +29,6 @@ def is_selected(check: type[Check], listed: Sequence[str]) -> bool:
         if name in (check.name, "all") or (name == "default" and check.on_by_default):
             selected = not entry.startswith("-")
     return selected
-
-
-def describe_fault(check_name: str, error: BaseException) -> str:
-    if isinstance(error, CannotStart):
-        return str(error)
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    where = f"{Path(frame.filename).name}:{frame.lineno}"
-    return f"a fault in gpucheck's {check_name} check, not in the test: {error!r} at {where}"
 
 
 class Companion(Protocol):
@@ -58,7 +50,6 @@ class Engine:
         self.active: list[Check] = []  # Those that are watching the current test.
         self.companions: list[Companion] = []
         self._started: dict[str, str] = {}  # By name: why it failed to start, or "".
-        self._faults: list[Result] = []
 
     def add(self, check_classes: Iterable[type[Check]]) -> None:
         for cls in check_classes:
@@ -83,10 +74,19 @@ class Engine:
     def selected(self) -> list[Check]:
         return [check for check in self.checks.values() if check.selected]
 
+    def policy(self, updating: bool = False) -> Policy:
+        return Policy(self.run, self.rules, self.checks, updating)
+
     def refuse_unknown_checks(self) -> None:
         for entry in self.run[CHECKS]:
             if (name := entry.lstrip("+-")) not in ("all", "default", *self.checks):
                 raise BadSetting(f"{CHECKS.option}: {unknown_name('check', name, [*self.checks, 'all'])}")
+
+    def start_early(self) -> None:
+        """A failure is reported by `start_selected`."""
+        for check in self.selected:
+            if check.starts_early and (self.run.device != "none" or not check.needs_device):
+                self._start(check)
 
     def start_selected(self) -> None:
         for check in self.selected:
@@ -99,27 +99,33 @@ class Engine:
             companion.start()
 
     def begin_test(self, test: Test) -> None:
+        feed.end_test(self.active)  # Ctrl-C can cost a test its teardown.
         self.active = []
         for check in list(self.checks.values()):
-            try:
-                if not check.applies_to(test):
-                    continue
-                if reason := self._start(check):
-                    raise CannotStart(reason)
-                check.begin_test(test)
-                self.active.append(check)
-            except Exception as error:
-                self._faults.append(Unchecked(describe_fault(check.name, error), check.name, test.nodeid))
+            if self.run.guarded(check, check.applies_to, test):
+                self.run.guarded(check, self._activate, check, test)
+        feed.begin_test(self.active)
         for companion in self.companions:
             companion.begin_test()
 
+    def join_test(self, check: Check, test: Test) -> None:
+        """For a check that a fixture asks for, once the test has begun."""
+        if check not in self.active:
+            self._activate(check, test)
+            feed.begin_test([check])
+
     def after_phase(self, test: Test, phase: Phase, only: Sequence[Check] | None = None) -> list[Result]:
-        results, self._faults = self._faults, []
-        for check in self.active if only is None else only:
+        checks = self.active if only is None else only
+        feed.flush(checks)
+        results: list[Result] = []
+        for check in checks:
             results += self._gather(check, test.nodeid, check.after_phase, test, phase)
+        if phase == "teardown":
+            feed.end_test(checks)
+        results += [replace(entry, nodeid=test.nodeid) for entry in self.run.take_unchecked()]
         for companion in self.companions:
             results += companion.after_phase(test, phase, results)
-        return results
+        return [self._enforce(one, test) if isinstance(one, Finding) else one for one in results]
 
     def finish(self, deferred: Sequence[Deferred], interrupted: bool) -> list[Result]:
         results: list[Result] = [
@@ -153,6 +159,7 @@ class Engine:
 
     def stop(self) -> None:
         self.running.discard(self)
+        feed.end_test(self.active)
         for companion in self.companions:
             companion.stop()
         while self._started:
@@ -160,6 +167,18 @@ class Engine:
             if not failure:
                 with contextlib.suppress(Exception):  # Every verdict is already in.
                     self.checks[name].stop()
+
+    def _activate(self, check: Check, test: Test) -> None:
+        if reason := self._start(check):
+            raise CannotStart(reason)
+        check.begin_test(test)
+        self.active.append(check)
+
+    def _enforce(self, finding: Finding, test: Test) -> Finding:
+        marker = self.checks[finding.check].enforcing_marker if finding.check in self.checks else ""
+        return (
+            replace(finding, enforced=True, severity="error") if marker and test.markers(marker) else finding
+        )
 
     def _start(self, check: Check) -> str:
         if check.name not in self._started:

@@ -31,9 +31,6 @@ from pytest_gpucheck.settings.settings import (
     unknown_name,
 )
 
-# A program keeps its memory and its settings on purpose, and `gpucheck scan` looks at sources.
-_CHECKS_FOR_TESTS = ["-context", "-launches"]
-
 
 @contextlib.contextmanager
 def running_engine(root: Path, values: Mapping[str, Any]) -> Iterator[Engine]:
@@ -69,7 +66,8 @@ def read_settings(folder: Path, given: Mapping[str, Any]) -> tuple[Path, dict[st
     """The root directory and the settings of the project around `folder`; `given` overrides them, by key."""
     known = {setting.key: setting for setting in registry.settings_of_checking()}
     root, values, _ = read_project(folder, known.values(), fallback=folder)
-    checks = values.get(CHECKS.key, CHECKS.default) + _CHECKS_FOR_TESTS
+    only_for_tests = [f"-{check.name}" for check in registry.check_classes() if not check.outside_pytest]
+    checks = values.get(CHECKS.key, CHECKS.default) + only_for_tests
     for name, value in given.items():
         key = "gpucheck_" + normal_key(name).removeprefix("gpucheck_")
         if key not in known:
@@ -87,7 +85,7 @@ def _refuse_unknown_names(run: Run) -> None:
     engine = Engine(run)
     engine.add(registry.check_classes())
     engine.refuse_unknown_checks()
-    Policy(engine).refuse_unknown_rules()
+    engine.policy().refuse_unknown_rules()
 
 
 @dataclass
@@ -107,9 +105,9 @@ class Verdict:
 
 
 @contextlib.contextmanager
-def judged(policy: Policy, name: str, verdict: Verdict) -> Iterator[None]:
+def judged(engine: Engine, policy: Policy, name: str, verdict: Verdict) -> Iterator[None]:
     """Checks the block under the project's policy, and fills `verdict` in however it ends."""
-    engine, finished, interrupted = policy.engine, False, False
+    finished = interrupted = False
     found: list[Result] = []
     process = os.getpid()
     try:
@@ -167,7 +165,8 @@ def checking(*, fail: bool = True, **settings: Any) -> Iterator[Report]:
         try:
             root, values = read_settings(Path.cwd(), settings)
             if not (nested := bool(Engine.running)):
-                policy = Policy(stack.enter_context(running_engine(root, values)))
+                engine = stack.enter_context(running_engine(root, values))
+                policy = engine.policy()
                 policy.read_baseline()
         except (BadSetting, BadFile) as error:
             raise CannotStart(str(error)) from None
@@ -175,11 +174,11 @@ def checking(*, fail: bool = True, **settings: Any) -> Iterator[Report]:
             report.unchecked.append(Unchecked("gpucheck is already running, and reports this block itself"))
             yield report
             return
-        name = f"{policy.engine.run.sources.relative(caller.f_code.co_filename)}::{caller.f_code.co_name}"
+        name = f"{engine.run.sources.relative(caller.f_code.co_filename)}::{caller.f_code.co_name}"
         del caller
         raising = False
         try:
-            with judged(policy, name, verdict):
+            with judged(engine, policy, name, verdict):
                 yield report
             raising = fail and verdict.failed
         finally:

@@ -28,8 +28,8 @@ class Controller:
     def __init__(self, policy: Policy, runner: Runner, surveyor: Surveyor, device: str = "") -> None:
         """`device` describes it where this process has opened none."""
         self.policy, self.runner, self.surveyor = policy, runner, surveyor
-        self.engine = policy.engine
-        self.run = policy.engine.run
+        self.engine = runner.engine
+        self.run = policy.run
         self._device = device
         self._tally = Tally()
         self._surveys: list[Survey] = []

@@ -1,4 +1,4 @@
-"""How a check plugs in. The built-in checks use the same hook."""
+"""How a project's own check plugs in."""
 
 from __future__ import annotations
 

@@ -10,6 +10,8 @@ import pytest
 
 from pytest_gpucheck.api.check import Phase, Test
 from pytest_gpucheck.api.findings import Deferred, Finding, Result, Unchecked, decode, encode
+from pytest_gpucheck.api.in_pytest import AnyCheck
+from pytest_gpucheck.engine.engine import Engine
 from pytest_gpucheck.in_pytest import markers
 from pytest_gpucheck.policy.policy import Judge, Policy
 from pytest_gpucheck.policy.results import merged
@@ -41,6 +43,14 @@ def append_to_failure(report: pytest.TestReport, text: str) -> None:
         report.longrepr = f"{report.longrepr}\n\n{text}"
 
 
+def skip(report: pytest.TestReport, item: pytest.Item, reason: str) -> None:
+    if report.when == "teardown":  # Too late to skip, but its error means nothing.
+        report.outcome, report.longrepr = "passed", None
+    else:
+        line = (item.location[1] or 0) + 1
+        report.outcome, report.longrepr = "skipped", (str(item.path), line, f"Skipped: {reason}")
+
+
 @dataclass
 class _Attempt:
     """One run of one test."""
@@ -54,15 +64,24 @@ class _Attempt:
 
 
 class Runner:
-    def __init__(self, policy: Policy) -> None:
-        self.policy = policy
-        self.engine = policy.engine
+    policy: Policy  # Set once pytest is configured.
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
         self._attempt: _Attempt | None = None
+
+    def check(self, cls: type[AnyCheck], start: bool) -> AnyCheck:
+        check = self.engine.get(cls)
+        if start and self._attempt:
+            self.engine.join_test(check, self._attempt.test)
+        return check
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
         __tracebackhide__ = True
-        attempt = self._attempt = _Attempt(Test(item.nodeid, item), Judge(self.policy))
+        attempt = self._attempt = _Attempt(
+            Test(item.nodeid, item, self.engine.run.sources), Judge(self.policy)
+        )
         self.engine.begin_test(attempt.test)
         return (yield)
 
@@ -101,6 +120,8 @@ class Runner:
         add_results(report, results)
         if errors := failing(results):
             complaints.append(render_all(merged(errors)))
+        elif void := next((one for one in results if isinstance(one, Unchecked) and one.skips), None):
+            skip(report, item, void.reason)
         if call.when == "teardown":
             complaints += self._close(attempt, report)
         if complaints:

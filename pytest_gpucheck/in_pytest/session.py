@@ -8,13 +8,13 @@ import difflib
 import json
 import os
 import re
-from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import pytest
 
-from pytest_gpucheck.api.check import CannotStart, Check, Run
+from pytest_gpucheck.api.check import Check, Run
 from pytest_gpucheck.api.files import BadFile
+from pytest_gpucheck.api.in_pytest import HOST, usage_errors
 from pytest_gpucheck.device import selection
 from pytest_gpucheck.engine import registry
 from pytest_gpucheck.engine.children.parent import follow_children
@@ -28,8 +28,8 @@ from pytest_gpucheck.policy.policy import IGNORE, SEVERITY, Policy
 from pytest_gpucheck.reporting import outputs
 from pytest_gpucheck.settings import ini_files, settings
 
-AnyCheck = TypeVar("AnyCheck", bound=Check)
-ENGINE = pytest.StashKey[Engine]()
+_ENGINE = pytest.StashKey[Engine]()
+_RUNNER = pytest.StashKey[Runner]()
 
 
 def all_settings() -> list[settings.Setting[Any]]:
@@ -37,21 +37,8 @@ def all_settings() -> list[settings.Setting[Any]]:
 
 
 def all_markers() -> list[str]:
-    of_checks = [marker for check in registry.check_classes() for marker in check.markers]
+    of_checks = [name + text for name, text in registry.markers().items()]
     return [MARKER_HELP, *markers.HELP, *of_checks]
-
-
-def check_of(config: pytest.Config, cls: type[AnyCheck]) -> AnyCheck:
-    """The run's instance of a check, for that check's own fixtures and pytest hooks."""
-    return config.stash[ENGINE].get(cls)
-
-
-@contextlib.contextmanager
-def usage_errors() -> Iterator[None]:
-    try:
-        yield
-    except (settings.BadSetting, CannotStart, BadFile) as error:
-        raise pytest.UsageError(f"gpucheck: {error}") from None
 
 
 def open_engine(config: pytest.Config, options: argparse.Namespace) -> Engine:
@@ -59,7 +46,7 @@ def open_engine(config: pytest.Config, options: argparse.Namespace) -> Engine:
         values = {setting.key: setting.read(config, options) for setting in all_settings()}
         if options.gpucheck_update_baseline and options.gpucheck is None:
             values[settings.ENABLED.key] = True
-        engine = config.stash[ENGINE] = Engine(Run(config.rootpath, values, config))
+        engine = config.stash[_ENGINE] = Engine(Run(config.rootpath, values, config))
         config.add_cleanup(engine.stop)
         follow_children(engine)
 
@@ -75,8 +62,13 @@ def open_engine(config: pytest.Config, options: argparse.Namespace) -> Engine:
                 engine.add(check_classes)
                 open_device()  # A conftest's check may be the first to need one.
 
+        add(registry.check_classes())
         config.hook.pytest_gpucheck_checks.call_historic(add)
-        open_device()
+        runner = config.stash[HOST] = config.stash[_RUNNER] = Runner(engine)
+        config.pluginmanager.register(runner, "gpucheck-runner")
+        for module in registry.modules("plugin"):
+            config.pluginmanager.register(module, module.__name__)
+        engine.start_early()
     return engine
 
 
@@ -90,17 +82,17 @@ def accept_other_spellings(config: pytest.Config, parser: pytest.Parser) -> None
 
 def attach(config: pytest.Config) -> None:
     # A plugin that a conftest names is loaded too late for the hook that opens the engine.
-    engine = config.stash.get(ENGINE, None) or open_engine(config, config.option)
+    engine = config.stash.get(_ENGINE, None) or open_engine(config, config.option)
     is_worker, directs = hasattr(config, "workerinput"), _only_directs(config.option)
     with usage_errors():
         policy = _policy_of_controller(engine, config) if is_worker else _own_policy(engine, config)
         if not directs:
             engine.start_selected()
-    runner, surveyor = Runner(policy), Surveyor(engine)
+    runner, surveyor = config.stash[_RUNNER], Surveyor(engine)
+    runner.policy = policy
     register = config.pluginmanager.register
-    register(runner, "gpucheck-runner")
     register(surveyor, "gpucheck-surveyor")
-    register(_LateChecks(policy), "gpucheck-late-checks")
+    register(_LateChecks(engine, policy), "gpucheck-late-checks")
     if not is_worker:
         device = "the devices of the remote workers" if directs else ""
         register(Controller(policy, runner, surveyor, device), "gpucheck-controller")
@@ -117,7 +109,7 @@ def _only_directs(options: argparse.Namespace) -> bool:
 
 def _own_policy(engine: Engine, config: pytest.Config) -> Policy:
     enabled = engine.run[settings.ENABLED]
-    policy = Policy(engine, updating=enabled and config.option.gpucheck_update_baseline)
+    policy = engine.policy(updating=enabled and config.option.gpucheck_update_baseline)
     if enabled:
         _refuse_unknown_keys(config)
         outputs.refuse_bad_paths(engine.run.values, [policy.baseline_path])
@@ -131,7 +123,7 @@ def _policy_of_controller(engine: Engine, config: pytest.Config) -> Policy:
     """A remote worker may have neither the baseline nor the ini file."""
     sent = json.loads(vars(config)["workerinput"].get(WORKER_KEY, "null"))
     if not sent:
-        return Policy(engine)
+        return engine.policy()
     for setting in (settings.ENABLED, settings.CHECKS):
         if engine.run.values[setting.key] != sent[setting.key]:
             raise settings.BadSetting(
@@ -139,7 +131,7 @@ def _policy_of_controller(engine: Engine, config: pytest.Config) -> Policy:
                 f"Give the worker the ini file, or pass {setting.option} on the command line."
             )
     engine.run.values = {**engine.run.values, SEVERITY.key: sent[SEVERITY.key], IGNORE.key: sent[IGNORE.key]}
-    policy = Policy(engine, sent["updating"])
+    policy = engine.policy(sent["updating"])
     policy.allowances = sent["allowances"]
     return policy
 
@@ -161,9 +153,9 @@ def _refuse_unknown_keys(config: pytest.Config) -> None:
 class _LateChecks:
     """Only after collection is every conftest loaded, and so every check known."""
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, engine: Engine, policy: Policy) -> None:
         self.policy = policy
-        self.engine = policy.engine
+        self.engine = engine
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self) -> None:

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast
 
+from pytest_gpucheck.api.check import Check, Run
 from pytest_gpucheck.api.findings import Finding, Result, Rule, Severity
-from pytest_gpucheck.engine.engine import Engine
 from pytest_gpucheck.policy import baseline, suppressions
 from pytest_gpucheck.policy.baseline import Baseline
 from pytest_gpucheck.policy.suppressions import Suppression
@@ -57,11 +57,12 @@ SETTINGS: tuple[Setting[Any], ...] = (SEVERITY, IGNORE, BASELINE)
 
 
 class Policy:
-    def __init__(self, engine: Engine, updating: bool = False) -> None:
+    def __init__(
+        self, run: Run, rules: Mapping[str, Rule], checks: Mapping[str, Check], updating: bool = False
+    ) -> None:
         """`updating`: the baseline is being written, so it covers every finding."""
-        self.engine = engine
+        self.run, self.rules, self._checks = run, rules, checks  # A conftest may still add to them.
         self.updating = updating
-        run = engine.run
         self.baseline_path = Path(run[BASELINE] or run.root / baseline.DEFAULT_NAME)
         self.baseline = Baseline()
         self.allowances: Mapping[str, int] = {}  # What a worker needs of the baseline.
@@ -76,20 +77,20 @@ class Policy:
         in_ignores = [rule for suppression in self.ignored for rule in suppression.rules]
         for setting, listed in ((SEVERITY, list(self._severities)), (IGNORE, in_ignores)):
             for name in listed:
-                if name not in ("all", *self.engine.rules, *self.engine.checks):
-                    raise BadSetting(f"{setting.key}: {unknown_name('rule', name, self.engine.rules)}")
+                if name not in ("all", *self.rules, *self._checks):
+                    raise BadSetting(f"{setting.key}: {unknown_name('rule', name, self.rules)}")
 
     def severity(self, rule: str) -> str:
         """A rule's own setting wins over its check's, and that over 'all'."""
-        known = self.engine.rules.get(rule) or Rule(rule, "")
+        known = self.rules.get(rule) or Rule(rule, "")
         given = (self._severities.get(scope) for scope in (rule, known.check, "all"))
         return next(filter(None, given), known.severity)
 
     def could_have_silenced(self, suppression: Suppression) -> bool:
         """Whether this run says anything of the suppression: it does not if one of its rules is not on."""
         return all(
-            self.engine.checks[rule.check].selected and self.severity(rule.name) != "off"
-            for rule in self.engine.rules.values()
+            self._checks[rule.check].selected and self.severity(rule.name) != "off"
+            for rule in self.rules.values()
             if {rule.name, rule.check} & set(suppression.rules)
         )
 
@@ -125,7 +126,7 @@ class Judge:
         if expecting:
             return expecting.silence(finding)
         for location in filter(None, (finding.location, finding.related)):
-            if comment := suppressions.comment_on(self.policy.engine.run.root, location, finding.rule):
+            if comment := suppressions.comment_on(self.policy.run.root, location, finding.rule):
                 return comment.silence(finding)
         for suppression in (*self.ignored, *self.policy.ignored):
             if suppression.applies_to(finding):

@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from pytest_gpucheck.api.files import BadFile
+from pytest_gpucheck.api.wording import counted
 from pytest_gpucheck.policy import baseline
 from pytest_gpucheck.policy.policy import BASELINE, UPDATE_OPTION, Policy
 from pytest_gpucheck.policy.results import Results
 from pytest_gpucheck.policy.suppressions import Suppression
-from pytest_gpucheck.reporting.text import counted
 
 _STALE_ENTRIES_NAMED = 10
 
@@ -44,7 +44,7 @@ def review(
             return [baseline.update_file(path, findings, results.fixed)], []
         except (BadFile, OSError) as error:
             return [], [f"the baseline was not updated: {error}"]
-    if policy.engine.run[BASELINE] and not path.exists():
+    if policy.run[BASELINE] and not path.exists():
         return [f"baseline: {path} does not exist yet; {UPDATE_OPTION} writes it"], []
     if not (extent.whole_suite and results.fixed):
         return [], []
@@ -58,7 +58,6 @@ def review(
 def _fixed(policy: Policy, results: Results, extent: Extent, files: set[str]) -> dict[str, list[str]]:
     if not policy.baseline.entries:
         return {}
-    engine = policy.engine
     unsure = {(entry.nodeid, entry.check) for entry in results.unchecked}
     # Without parameters, which often depend on the machine.
     functions = {nodeid.partition("[")[0] for nodeid in extent.collected}
@@ -66,7 +65,7 @@ def _fixed(policy: Policy, results: Results, extent: Extent, files: set[str]) ->
     def is_gone(nodeid: str) -> bool:
         file = nodeid.partition("::")[0]
         renamed = file in files and nodeid.partition("[")[0] not in functions
-        return extent.whole_suite and (renamed or not (engine.run.root / file).exists())
+        return extent.whole_suite and (renamed or not (policy.run.root / file).exists())
 
     def would_have_met(nodeid: str, rule: str) -> bool:
         check = results.rules[rule].check if rule in results.rules else ""

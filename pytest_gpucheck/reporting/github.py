@@ -7,8 +7,9 @@ from pathlib import Path
 
 from pytest_gpucheck.api.files import repository_path
 from pytest_gpucheck.api.findings import Finding
+from pytest_gpucheck.api.wording import counted
 from pytest_gpucheck.policy.results import Results, by_cause
-from pytest_gpucheck.reporting.text import counted, one_line, render
+from pytest_gpucheck.reporting.text import one_line, render
 
 _SHOWN_PER_SEVERITY = 10  # GitHub drops any more in one step.
 

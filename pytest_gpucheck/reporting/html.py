@@ -11,10 +11,10 @@ from markdown_it import MarkdownIt
 from markupsafe import Markup
 
 from pytest_gpucheck.api.findings import Finding
+from pytest_gpucheck.api.wording import counted
 from pytest_gpucheck.policy.results import Results, by_cause
 from pytest_gpucheck.reporting import lanes, manual
 from pytest_gpucheck.reporting.terminal import misspelling
-from pytest_gpucheck.reporting.text import counted
 
 _PAGE = Path(__file__).parent / "page"
 _OPEN_AT_FIRST = 10

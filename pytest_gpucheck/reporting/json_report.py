@@ -29,7 +29,7 @@ def render(results: Results) -> str:
         "device": results.device,
         "findings": list(map(_finding, results.findings)),
         "silenced": list(map(_finding, results.silenced)),
-        "unchecked": list(map(asdict, results.unchecked)),
+        "unchecked": [{"reason": e.reason, "check": e.check, "nodeid": e.nodeid} for e in results.unchecked],
         "checked": sorted(results.checked),
         "xfailed": sorted(results.xfailed),
         "counts": {check: dict(sorted(counts.items())) for check, counts in sorted(results.counts.items())},

@@ -7,9 +7,10 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Literal
 
 from pytest_gpucheck.api.findings import Finding
+from pytest_gpucheck.api.wording import counted
 from pytest_gpucheck.policy.results import Results, by_cause
 from pytest_gpucheck.policy.suppressions import Suppression
-from pytest_gpucheck.reporting.text import counted, headline, one_line, render
+from pytest_gpucheck.reporting.text import headline, one_line, render
 from pytest_gpucheck.settings.settings import suggestion
 
 Line = tuple[str, Literal["", "red", "yellow"]]

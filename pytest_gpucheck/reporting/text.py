@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable
 
 from pytest_gpucheck.api.findings import Finding, Location
+from pytest_gpucheck.api.wording import counted
 
 _FINDINGS_IN_FULL = 50
 _LONGEST_SOURCE = 300
@@ -56,7 +57,3 @@ def render_all(findings: Iterable[Finding]) -> str:
     if more := len(listed) - len(texts):
         texts.append(f"And {counted(more, 'more finding')}, which --gpucheck-json and --gpucheck-html give.")
     return "\n\n".join(texts)
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"

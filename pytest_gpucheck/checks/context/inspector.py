@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
-from pytest_gpucheck.api.check import Phase, Run, Test
+from pytest_gpucheck.api.check import Check, Phase, Test, describe_fault
 from pytest_gpucheck.api.findings import Count, Location, Result, Unchecked
 from pytest_gpucheck.api.sources import origin_of
 from pytest_gpucheck.checks.context import breakage, changes, options
@@ -19,7 +19,8 @@ from pytest_gpucheck.checks.context.health import Capture, Health, is_cuda_error
 from pytest_gpucheck.checks.context.memory import Holdings, Memory
 from pytest_gpucheck.checks.context.recorder import Recorder
 from pytest_gpucheck.checks.context.switches import all_switches
-from pytest_gpucheck.device.tap import open_tap
+from pytest_gpucheck.device.feed import subscribe
+from pytest_gpucheck.device.observer import Observer
 
 if TYPE_CHECKING:
     import pytest
@@ -38,12 +39,12 @@ class WiderFixture:
 
 
 class Inspector:
-    def __init__(self, run: Run, undo: contextlib.ExitStack) -> None:
+    def __init__(self, check: Check, undo: contextlib.ExitStack) -> None:
         self.results: list[Result] = []
-        self.faults: list[Exception] = []
         self.has_failed = False
         self.current_call: pytest.CallInfo[None] | None = None
-        self._run = run
+        self._check = check
+        run = self._run = check.run
         devices = torch.cuda.device_count() if run.device != "none" else 0
         self._recorder = Recorder(all_switches(devices))
         undo.enter_context(self._recorder.listening())
@@ -51,7 +52,7 @@ class Inspector:
         if devices:
             self._health = Health(devices, self._recorder.unheard)
             undo.enter_context(self._health.following_captures())
-            self._tap = undo.enter_context(open_tap(operators=False))
+            self._tap = undo.enter_context(subscribe(check, Observer())).tap
             self._memory = Memory(self._tap, run.sources, run[options.THRESHOLD])
         self._test: Test | None = None
         self._baseline = self._recorder.begin()
@@ -65,7 +66,7 @@ class Inspector:
             return function(*arguments)
         except Exception as error:
             if not self._broken_how:  # Once the context is broken, anything may fail.
-                self.faults.append(error)
+                self._run.not_checked(self._check, describe_fault(self._check.name, error))
             return None
 
     def begin_test(self, test: Test) -> None:
@@ -102,8 +103,6 @@ class Inspector:
         # The traceback of a failed test holds its variables.
         if self._memory and not (self.has_failed or self._broken_how):
             self.results += self._memory.judge(holdings, self._line_of_test)
-        if self._tap and (problem := self._tap.problem()):
-            self.results.append(Unchecked(problem))
 
     def enter_fixture(self, name: str, scope: str) -> WiderFixture:
         fixture = WiderFixture(f"the {scope} fixture {name}", None, 0)
@@ -134,6 +133,9 @@ class Inspector:
     def after_phase(self, phase: Phase) -> None:
         if phase == "call" or (phase == "teardown" and self._ran_since_verdict):
             self.look_for_sticky_error()
+        excinfo = self.current_call.excinfo if self.current_call else None
+        if reason := self._reason_to_skip(excinfo.value if excinfo else None, phase == "teardown"):
+            self.results.append(Unchecked(reason, skips=True))
 
     def look_for_sticky_error(self, culprit: str = "") -> bool:
         if self._broken_how or not self._health or not (text := self._health.sticky_error()):
@@ -144,7 +146,7 @@ class Inspector:
         self._break(f"left the CUDA context unusable ({text})", culprit)
         return True
 
-    def reason_to_skip(self, error: BaseException | None, in_teardown: bool) -> str:
+    def _reason_to_skip(self, error: BaseException | None, in_teardown: bool) -> str:
         """For a later test that has used CUDA: whatever came of it means nothing."""
         if not (self._broken_how and self._health and self._test):
             return ""
@@ -192,7 +194,4 @@ class Inspector:
         return self._stack(tuple(frame for frame in reversed(frames) if origin_of(frame[0]) == "user")[:6])
 
     def _line_of_test(self) -> Location:
-        if not (self._test and self._test.item):
-            return Location(self._test.nodeid.partition("::")[0] if self._test else "", 1)
-        path, line, name = self._test.item.reportinfo()
-        return self._run.sources.locate(str(path), (line or 0) + 1, name)
+        return self._test.location if self._test else Location("", 1)

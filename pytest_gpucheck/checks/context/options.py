@@ -22,3 +22,4 @@ THRESHOLD = Setting(
 RESTORE = Setting(
     "gpucheck_restore_state", "Put back the settings, streams and device that a test leaks.", False, "bool"
 )
+SETTINGS = (THRESHOLD, RESTORE)

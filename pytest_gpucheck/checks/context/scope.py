@@ -7,10 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_gpucheck.api.findings import Unchecked
-from pytest_gpucheck.api.sources import origin_of
 from pytest_gpucheck.checks.context.memory import Holdings
-from pytest_gpucheck.in_pytest.runner import add_results, failing, results_of
 
 if TYPE_CHECKING:
     from pytest_gpucheck.checks.context.inspector import Inspector, WiderFixture
@@ -63,26 +60,13 @@ class Scope:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         inspector = self._inspector
         inspector.current_call = call
+        inspector.has_failed |= item is self._item and call.excinfo is not None
         try:
-            report = yield
+            return (yield)
         finally:
             inspector.current_call = None
-        if item is not self._item:
-            return report
-        error = call.excinfo.value if call.excinfo else None
-        inspector.has_failed |= error is not None and not _is_our_verdict(error)
-        reason = inspector.guarded(inspector.reason_to_skip, error, call.when == "teardown")
-        if reason and not failing(results_of(report)):
             if call.when == "teardown":
-                report.outcome, report.longrepr = "passed", None
-            else:
-                line = (item.location[1] or 0) + 1
-                report.outcome, report.longrepr = "skipped", (str(item.path), line, f"Skipped: {reason}")
-                add_results(report, [Unchecked(reason, "context", item.nodeid)])
-            vars(report).pop("wasxfail", None)
-        if call.when == "teardown":
-            self._item = None
-        return report
+                self._item = None
 
     def _add_finalizer(self) -> None:
         """Being the item's first, it runs after the function's fixtures have ended, and before wider ones."""
@@ -108,9 +92,3 @@ class Scope:
         if (instance := getattr(self._item, "_instance", None)) is not None:
             own += instance, getattr(self._item, "_obj", None)  # The test is a method bound to it.
         return Holdings(requested, owners, own)
-
-
-def _is_our_verdict(error: BaseException) -> bool:
-    """Another check's finding is no failure of the test's own."""
-    first = error.__traceback__
-    return bool(first and origin_of(first.tb_frame.f_code.co_filename) == "plugin")

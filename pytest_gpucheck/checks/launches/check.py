@@ -6,11 +6,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pytest_gpucheck.api.check import Check, Phase, Run, Test
+from pytest_gpucheck.api.check import Check, Phase, Run, Test, describe_fault
 from pytest_gpucheck.api.findings import Count, Result, Unchecked
+from pytest_gpucheck.api.wording import counted
+from pytest_gpucheck.checks.launches.options import CHECK_NAMES
 from pytest_gpucheck.checks.launches.reading import folders
-from pytest_gpucheck.checks.launches.rules import CHECK_NAMES, CUDA_PATHS, DEFAULT_STREAM, NAME, UNCHECKED
-from pytest_gpucheck.reporting.text import counted
+from pytest_gpucheck.checks.launches.rules import DEFAULT_STREAM, NAME, UNCHECKED
 
 if TYPE_CHECKING:
     from pytest_gpucheck.checks.launches.scanner import FileScan, Scanner
@@ -30,7 +31,6 @@ def _listed(names: list[str]) -> str:
 class Launches(Check):
     name = NAME
     rules = (UNCHECKED, DEFAULT_STREAM)
-    settings = (CUDA_PATHS, CHECK_NAMES)
 
     def __init__(self, run: Run, selected: bool) -> None:
         super().__init__(run, selected)
@@ -59,10 +59,14 @@ class Launches(Check):
 
     def after_phase(self, test: Test, phase: Phase) -> Iterator[Result]:
         if phase == "call":
-            self.last_scan = None
-            self.last_scan = scan = self.scanner.scan(self.files[test.nodeid])
+            try:
+                self.last_scan = scan = self.scanner.scan(self.files[test.nodeid])
+            except Exception as error:
+                self.last_scan = None
+                yield Unchecked(describe_fault(self.name, error), skips=True)
+                return
             yield from scan.findings
-            yield from map(Unchecked, scan.skipped)
+            yield from (Unchecked(reason, skips=scan.is_refused) for reason in scan.skipped)
             yield Count("files", int(not scan.is_refused))
             yield Count("launches", scan.launches)
 

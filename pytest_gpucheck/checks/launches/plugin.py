@@ -4,28 +4,22 @@ from __future__ import annotations
 
 import fnmatch
 import os
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
 
-from pytest_gpucheck.api.check import Check
+from pytest_gpucheck.api.in_pytest import check_of, usage_errors
 from pytest_gpucheck.checks.launches.check import Launches
+from pytest_gpucheck.checks.launches.options import CUDA_PATHS
 from pytest_gpucheck.checks.launches.reading import folders
-from pytest_gpucheck.checks.launches.rules import CUDA_PATHS, NAME
+from pytest_gpucheck.checks.launches.rules import NAME
 
 _FILES_SEARCHED_FOR_A_HINT = 20_000  # A project's folder may hold a data set.
 
 
-def pytest_gpucheck_checks() -> list[type[Check]]:
-    return [Launches]
-
-
 def _check(config: pytest.Config) -> Launches | None:
-    from pytest_gpucheck.in_pytest import session
-
-    engine = config.stash.get(session.ENGINE, None)
-    return check if engine and (check := engine.get(Launches)).selected else None
+    return check if (check := check_of(config, Launches)).selected else None
 
 
 class CudaItem(pytest.Item):
@@ -51,16 +45,14 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> CudaFile |
     return None
 
 
-@pytest.hookimpl(trylast=True)  # After the engine is opened.
+@pytest.hookimpl(trylast=True)
 def pytest_configure(config: pytest.Config) -> None:
-    from pytest_gpucheck.in_pytest import session
-
     if not (check := _check(config)):
         return
     check.skipped_folders = config.getini("norecursedirs")
     given = [_absolute(config, argument.partition("::")[0]) for argument in config.args]
     check.named = [path for path in given if path.exists()]
-    with session.usage_errors():
+    with usage_errors():
         configured = folders.configured_paths(config.rootpath, check.run[CUDA_PATHS])
     if config.args_source is pytest.Config.ArgsSource.ARGS:
         if not all(any(path.is_relative_to(folder) for folder in given) for path in configured):
@@ -73,24 +65,6 @@ def pytest_configure(config: pytest.Config) -> None:
     check.named += configured
     if config.args_source is pytest.Config.ArgsSource.TESTPATHS and not configured:
         check.hint = _hint_at_missed_files(check)
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(
-    item: pytest.Item, call: pytest.CallInfo[None]
-) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-    report = yield
-    if (
-        isinstance(item, CudaItem)
-        and call.when == "call"
-        and report.passed
-        and (check := _check(item.config))
-    ):
-        scan = check.last_scan
-        if not scan or scan.is_refused:  # It must not look clean.
-            reason = scan.skipped[0] if scan else "a fault in gpucheck; see the summary"
-            report.outcome, report.longrepr = "skipped", (str(item.path), 1, f"Skipped: {reason}")
-    return report
 
 
 def _absolute(config: pytest.Config, path: str) -> Path:

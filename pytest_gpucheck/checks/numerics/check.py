@@ -9,15 +9,15 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pytest_gpucheck.api.check import CannotStart, Check, Phase, Run, Test
+from pytest_gpucheck.api.check import CannotStart, Check, Phase, Run, Test, describe_fault
 from pytest_gpucheck.api.findings import Count, Location, Result, Rule, Unchecked
+from pytest_gpucheck.api.probes import Probe
+from pytest_gpucheck.api.wording import counted
 from pytest_gpucheck.checks.numerics import options
 from pytest_gpucheck.checks.numerics.watch.report import Watch
 from pytest_gpucheck.checks.numerics.watch.targets import Target
 from pytest_gpucheck.checks.numerics.watch.watchpoint import Watchpoint
-from pytest_gpucheck.engine.engine import describe_fault
 from pytest_gpucheck.instrument.versions import import_torch
-from pytest_gpucheck.reporting.text import counted
 from pytest_gpucheck.settings.settings import ENABLED
 
 if TYPE_CHECKING:
@@ -36,12 +36,12 @@ class Numerics(Check):
         Rule("watchpoint", "A watched tensor meets its condition."),
     )
     on_by_default = False
-    settings = (options.WATCH, options.DUMP, options.DUMP_ONLY)
-    markers = (options.MARKER_HELP,)
+    outside_pytest = True
 
     def __init__(self, run: Run, selected: bool) -> None:
         super().__init__(run, selected)
         self.calls: list[pytest.CallInfo[None]] = []  # The test's phases, which tell how it failed.
+        self.in_test = False
         self._test = Test("")
         self._screen: Screen | None = None
         self._screening = False
@@ -80,6 +80,7 @@ class Numerics(Check):
             self.watcher()
         for line in self.run[options.WATCH] if self.selected else ():
             self.add(options.from_line(line), location=self._line_of_test(), ini_line=line)
+        self.in_test = True
 
     def prepare_dump(self) -> None:
         if folder := self.dump_folder:
@@ -158,6 +159,13 @@ class Numerics(Check):
             ]
         return "; ".join(phrases)
 
+    def probes(self) -> Iterator[Probe]:
+        def try_screen() -> None:
+            import_torch()
+            self._start_screen().close()  # It tests itself.
+
+        yield Probe("the screen sees a NaN being born", try_screen)
+
     def stop(self) -> None:
         self._end_test()
         if self._screen:
@@ -180,6 +188,7 @@ class Numerics(Check):
             self._watcher.unscreened, self._watcher.overflowed = self._screen.paused, self._screen.overflowed
 
     def _end_test(self) -> None:
+        self.in_test = False
         self._during_test.close()
         self._screening, self._watcher, self._dump, self.calls = False, None, None, []
 
@@ -200,13 +209,9 @@ class Numerics(Check):
 
     def _line_of_test(self, marked_with: Watchpoint | None = None) -> Location:
         """Where the test starts, or else the line of its decorator that sets the watchpoint."""
-        if not (item := self._test.item):
-            return Location(self._test.nodeid.partition("::")[0], 1)
-        path, line, name = item.reportinfo()
-        lines = (self.run.sources.locate(Path(path), n, name) for n in itertools.count((line or 0) + 1))
-        first = next(lines)
-        if marked_with:
-            head = itertools.islice(itertools.chain([first], lines), 50)
+        first = self._test.location
+        if marked_with and self._test.item:
+            head = (self.run.sources.locate(first.path, first.line + n, first.function) for n in range(50))
             for location in itertools.takewhile(lambda at: "def " not in at.source, head):
                 if (
                     str(marked_with.targets[0]) in location.source

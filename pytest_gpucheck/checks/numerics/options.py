@@ -15,9 +15,9 @@ if TYPE_CHECKING:
     import pytest
 
 MARKER = "gpucheck_watch"
-MARKER_HELP = (
-    f"{MARKER}(target, condition, **parameters): fail this test if a watched tensor meets the condition."
-)
+MARKERS = {
+    MARKER: "(target, condition, **parameters): fail this test if a watched tensor meets the condition."
+}
 _ONE_WATCHPOINT = re.compile(r"[^\s,]\S*(?:\s(?:(?!,\w+:).)*)?")  # Targets, then all up to the next target.
 
 
@@ -81,3 +81,4 @@ DUMP_ONLY: Setting[list[str]] = Setting(
     metavar="PATTERN",
     clean=_dump_targets,
 )
+SETTINGS = (WATCH, DUMP, DUMP_ONLY)

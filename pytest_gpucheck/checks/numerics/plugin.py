@@ -1,4 +1,4 @@
-"""The numerics check's pytest hooks, and the `watchpoints` fixture."""
+"""The numerics check's pytest hooks."""
 
 from __future__ import annotations
 
@@ -6,38 +6,16 @@ from collections.abc import Generator
 
 import pytest
 
-from pytest_gpucheck.api.check import CannotStart, Check, Test
+from pytest_gpucheck.api.check import CannotStart
+from pytest_gpucheck.api.in_pytest import check_of, usage_errors
 from pytest_gpucheck.checks.numerics import options
 from pytest_gpucheck.checks.numerics.check import Numerics
 from pytest_gpucheck.checks.numerics.watch.conditions import BadWatchpoint
-from pytest_gpucheck.checks.numerics.watch.fixture import Watchpoints
-from pytest_gpucheck.in_pytest import session
-
-
-def pytest_gpucheck_checks() -> list[type[Check]]:
-    return [Numerics]
-
-
-@pytest.fixture
-def watchpoints(request: pytest.FixtureRequest) -> Watchpoints:
-    """Adds and removes tensor watchpoints while the test runs."""
-    engine = request.config.stash[session.ENGINE]
-    check = engine.get(Numerics)
-    # Started here and not by the fixture's name, which a project may use for one of its own.
-    if check not in engine.active:
-        check.start()
-        check.begin_test(Test(request.node.nodeid, request.node))
-        engine.active.append(check)
-    return Watchpoints(check)
 
 
 def pytest_sessionstart(session: pytest.Session) -> None:
-    _prepare_dump(session.config)
-
-
-def _prepare_dump(config: pytest.Config) -> None:
-    with session.usage_errors():
-        session.check_of(config, Numerics).prepare_dump()
+    with usage_errors():
+        check_of(session.config, Numerics).prepare_dump()
 
 
 @pytest.hookimpl(trylast=True)
@@ -53,8 +31,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 
 def _active(item: pytest.Item) -> Numerics | None:
-    engine = item.config.stash[session.ENGINE]
-    return check if (check := engine.get(Numerics)) in engine.active else None
+    return check if (check := check_of(item.config, Numerics)).in_test else None
 
 
 @pytest.hookimpl(wrapper=True)

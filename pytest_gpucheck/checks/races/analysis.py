@@ -12,7 +12,6 @@ from pytest_gpucheck.checks.races import captures
 from pytest_gpucheck.checks.races.detector import Detector
 from pytest_gpucheck.checks.races.race import Race
 from pytest_gpucheck.device.events import FREE, HOST, KIND, ROW, Row
-from pytest_gpucheck.engine.engine import describe_fault
 
 if TYPE_CHECKING:
     from pytest_gpucheck.device.tap import Tap
@@ -27,7 +26,6 @@ class Analysis:
         self.began = tap.now()
         self.streams: set[int] = set()  # Those that used memory, and HOST if it used pinned memory.
         self._problems: set[str] = set()
-        self._broken = False
         self._backlog = bytearray()
         self._captures: dict[int, captures.Capture] = {}
         self._replayed_races: list[Race] = []
@@ -41,24 +39,12 @@ class Analysis:
         return len(self.streams - {HOST})
 
     def consume(self, batch: bytes) -> None:
-        if self._broken:
-            return
-        try:
-            words = np.frombuffer(batch, np.int32).reshape(-1, ROW.size // 4)
-            self.streams.update(
-                np.bincount(words[words[:, KIND] <= FREE, _STREAM_COLUMN]).nonzero()[0].tolist()
-            )
-            self._backlog += batch
-            # One stream cannot race with itself, so most tests end with their events unread.
-            if len(self.streams) > 1 or self._captures or len(self._backlog) > _MAX_BACKLOG:
-                self._catch_up()
-        except Exception as error:
-            self.fail(error)
-
-    def fail(self, error: Exception) -> None:
-        """After a lost wait, all that we reported would be in doubt."""
-        self._broken = True
-        self.note(describe_fault("races", error))
+        words = np.frombuffer(batch, np.int32).reshape(-1, ROW.size // 4)
+        self.streams.update(np.bincount(words[words[:, KIND] <= FREE, _STREAM_COLUMN]).nonzero()[0].tolist())
+        self._backlog += batch
+        # One stream cannot race with itself, so most tests end with their events unread.
+        if len(self.streams) > 1 or self._captures or len(self._backlog) > _MAX_BACKLOG:
+            self._catch_up()
 
     def note(self, problem: str) -> None:
         self._problems.add(problem)

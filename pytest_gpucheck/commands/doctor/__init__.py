@@ -10,14 +10,14 @@ from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
-from pytest_gpucheck.api.check import Run
-from pytest_gpucheck.api.probes import Probe, Skipped, require
+from pytest_gpucheck.api.check import CannotStart, Run
+from pytest_gpucheck.api.probes import Broken, Probe, Skipped, require
 from pytest_gpucheck.device import selection
+from pytest_gpucheck.engine import registry
 from pytest_gpucheck.instrument.versions import import_torch
 from pytest_gpucheck.settings.settings import DEVICE
 
 _PACKAGES = ("pytest-gpucheck", "torch", "pytest", "numpy", "z3-solver")
-_NATIVE = "Follow the message above. After a change of compiler, delete {cache} and run this again."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,12 +34,26 @@ def main(arguments: argparse.Namespace) -> int:
     print(", ".join([*versions, f"Python {platform.python_version()} on {platform.system()}"]))
     totals: Counter[str] = Counter()
     for probe in _probes(Run(Path.cwd(), {DEVICE.key: arguments.device})):
-        outcome, text = probe.run()
+        outcome, text = _outcome(probe)
         totals[outcome] += 1
         label = "FAILED" if outcome == "failed" else outcome
         print(f"{label:8}{textwrap.indent(text, ' ' * 10).lstrip()}", flush=True)
     print(", ".join(f"{totals[outcome]} {outcome}" for outcome in ("passed", "failed", "skipped")))
     return 1 if totals["failed"] else 0
+
+
+def _outcome(probe: Probe) -> tuple[str, str]:
+    try:
+        probe.attempt()
+    except Skipped as reason:
+        return "skipped", f"{probe.claim} ({reason})"
+    except (Broken, CannotStart) as error:
+        text = str(error)
+    except Exception as error:
+        text = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    else:
+        return "passed", probe.claim
+    return "failed", f"{probe.claim}\n{text}\nWhat to do: {probe.advice}"
 
 
 def _version(package: str) -> str:
@@ -51,13 +65,11 @@ def _version(package: str) -> str:
 
 def _probes(run: Run) -> Iterator[Probe]:
     """Each has been run before the next is made, so a later one can rely on an earlier one."""
-    from pytest_gpucheck.instrument.build import cache_folder
 
     def open_device() -> None:
         run.device = selection.open_device(run, needed=True)
         print(f"device: {selection.describe_device(run)}")
 
-    yield Probe("Z3 proves and refutes", _try_z3, "Run: pip install --force-reinstall z3-solver")
     yield Probe(
         "torch imports, and is recent enough", import_torch, "Install it: pip install --upgrade torch"
     )
@@ -72,20 +84,9 @@ def _probes(run: Run) -> Iterator[Probe]:
 
         for device in range(import_torch().cuda.device_count()):
             yield from invariants.probes(device)
-    advice = _NATIVE.format(cache=cache_folder())
-    yield Probe("the tap sees operators, allocations and waits", lambda: _try_tap(run), advice)
-    yield Probe("the listener hears a change of torch's settings", _try_listener, advice)
-    yield Probe("the screen sees a NaN being born", lambda: _try_screen(run), advice)
-
-
-def _try_z3() -> None:
-    import z3
-
-    size, solver = z3.Int("size"), z3.Solver()
-    solver.add(size >= 2, size % 2 == 1, size < 4)
-    require(solver.check() == z3.sat and solver.model()[size] == 3, "it finds no odd number between 2 and 4")
-    solver.add(size != 3)
-    require(solver.check() == z3.unsat, "it finds a second odd number between 2 and 4")
+    yield Probe("the tap sees operators, allocations and waits", lambda: _try_tap(run))
+    for check in registry.check_classes():
+        yield from check(run, True).probes()
 
 
 def _try_tap(run: Run) -> None:
@@ -97,24 +98,3 @@ def _try_tap(run: Run) -> None:
         self_test.on_device(tap)
         problem = tap.problem()
         require(not problem, problem)
-
-
-def _try_listener() -> None:
-    torch = import_torch()
-    from pytest_gpucheck.checks.context import extension
-
-    heard: list[bool] = []
-    extension.load("listen").listen(torch._C._set_grad_enabled, lambda: heard.append(torch.is_grad_enabled()))
-    try:
-        with torch.no_grad():
-            pass
-    finally:
-        extension.load("listen").listen(torch._C._set_grad_enabled, None)
-    require(heard[:1] == [False], "leaks will be blamed on whole tests, with no line")
-
-
-def _try_screen(run: Run) -> None:
-    import_torch()
-    from pytest_gpucheck.checks.numerics.births.screen import Screen
-
-    Screen(run).close()  # It tests itself.

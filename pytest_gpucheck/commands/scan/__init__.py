@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pytest_gpucheck.api.files import BadFile
+from pytest_gpucheck.api.wording import counted
 from pytest_gpucheck.policy import suppressions
 from pytest_gpucheck.policy.results import Results
 from pytest_gpucheck.reporting import github, outputs, terminal
-from pytest_gpucheck.reporting.text import counted, one_line, render
+from pytest_gpucheck.reporting.text import one_line, render
 from pytest_gpucheck.settings.settings import STRICT, BadSetting
 
 if TYPE_CHECKING:

@@ -11,6 +11,7 @@ from typing import Any
 from pytest_gpucheck.api.check import Run, Test
 from pytest_gpucheck.api.findings import Finding, Result
 from pytest_gpucheck.checks.launches.check import Launches, nodeid_of
+from pytest_gpucheck.checks.launches.options import SETTINGS
 from pytest_gpucheck.checks.launches.reading import folders
 from pytest_gpucheck.checks.launches.rules import NAME
 from pytest_gpucheck.checks.launches.scanner import FileScan
@@ -33,12 +34,12 @@ class Batch:
     def __init__(self, named: Sequence[Path]) -> None:
         """`named` are absolute. Raises BadSetting or BadFile."""
         common = Path(os.path.commonpath([path if path.is_dir() else path.parent for path in named]))
-        known: list[Setting[Any]] = [*Launches.settings, *policy.SETTINGS, STRICT, _SKIPPED_FOLDERS]
+        known: list[Setting[Any]] = [*SETTINGS, *policy.SETTINGS, STRICT, _SKIPPED_FOLDERS]
         fallback = Path.cwd() if common.is_relative_to(Path.cwd()) else common
         self.root, values, written = read_project(common, known, fallback)
         self.engine = Engine(Run(self.root, {**values, ENABLED.key: True, CHECKS.key: [NAME]}))
         self.engine.add([Launches])
-        self.policy = policy.Policy(self.engine)
+        self.policy = self.engine.policy()
         self.policy.read_baseline()
         rules = [entry.partition("=")[0] for entry in self.engine.run[policy.SEVERITY]]
         rules += [rule for suppression in self.policy.ignored for rule in suppression.rules]

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+from pytest_gpucheck.device.feed import Feed
+from pytest_gpucheck.device.observer import Observer
 from pytest_gpucheck.instrument.patches import Patches
 
-if TYPE_CHECKING:
-    from pytest_gpucheck.checks.races.watcher import Watcher
+SERVES = (Observer.rows,)
 
 
-def install(watcher: Watcher, patches: Patches) -> None:
-    native = watcher.tap.native
+def install(feed: Feed, patches: Patches) -> None:
+    native = feed.tap.native
 
     def run_backward(original: Any, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True

@@ -5,15 +5,16 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+from pytest_gpucheck.device.feed import Feed
+from pytest_gpucheck.device.observer import Observer
 from pytest_gpucheck.instrument.dynamo import never_compiled
 from pytest_gpucheck.instrument.patches import Patches
 
-if TYPE_CHECKING:
-    from pytest_gpucheck.checks.races.watcher import Watcher
+SERVES = (Observer.rows,)
 
 _NO_HINT, _ONLY_READS, _HOST_WAITS = range(3)  # As in operators.h.
 
@@ -29,7 +30,7 @@ def _is_root(group: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return bool(getattr(root, "rootRank", root) == group.rank())
 
 
-def install(watcher: Watcher, patches: Patches) -> None:
+def install(feed: Feed, patches: Patches) -> None:
     if not torch.distributed.is_available():
         return
     group_class: Any = torch.distributed.ProcessGroup
@@ -38,11 +39,11 @@ def install(watcher: Watcher, patches: Patches) -> None:
 
     @contextlib.contextmanager
     def hint(value: int) -> Iterator[None]:
-        watcher.tap.native.hint(value)
+        feed.tap.native.hint(value)
         try:
             yield
         finally:
-            watcher.tap.native.hint(_NO_HINT)
+            feed.tap.native.hint(_NO_HINT)
 
     def host_has_waited(work: Any) -> None:
         """A work's event is private. Waiting for it again changes nothing, and shows it to the tap."""
@@ -55,14 +56,14 @@ def install(watcher: Watcher, patches: Patches) -> None:
 
     def is_completed(self: Any) -> bool:
         if done := bool(originals["is_completed"](self)):
-            watcher.attempt(host_has_waited, self)
+            feed.attempt(host_has_waited, self)
         return done
 
     def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         result = originals["wait"](self, *args, **kwargs)
         if _wait_blocks(args[0] if args else kwargs.get("timeout")):
-            watcher.attempt(host_has_waited, self)
+            feed.attempt(host_has_waited, self)
         return result
 
     def broadcast(self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+from pytest_gpucheck.device.feed import Feed
+from pytest_gpucheck.device.observer import Observer
 from pytest_gpucheck.instrument.patches import Patches
 
-if TYPE_CHECKING:
-    from pytest_gpucheck.checks.races.watcher import Watcher
+SERVES = (Observer.rows,)
 
 
-def install(watcher: Watcher, patches: Patches) -> None:
+def install(feed: Feed, patches: Patches) -> None:
     overload: Any = torch._ops.OpOverload
     if not hasattr(overload, "_enable_pyobj_dispatch"):
         return

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch
 
 from pytest_gpucheck.api import declare
 from pytest_gpucheck.device.events import READ, WRITE
+from pytest_gpucheck.device.feed import Feed
+from pytest_gpucheck.device.observer import Observer
 from pytest_gpucheck.instrument.dynamo import never_compiled
 from pytest_gpucheck.instrument.patches import Patches
 
-if TYPE_CHECKING:
-    from pytest_gpucheck.checks.races.watcher import Watcher
+SERVES = (Observer.rows,)
 
 
-def install(watcher: Watcher, patches: Patches) -> None:
-    tap = watcher.tap
+def install(feed: Feed, patches: Patches) -> None:
+    tap = feed.tap
 
     def touch(name: str, reads: Sequence[torch.Tensor], writes: Sequence[torch.Tensor]) -> None:
         op = tap.operator_id(" ".join(name.split()), "reads", "writes")
@@ -26,5 +26,5 @@ def install(watcher: Watcher, patches: Patches) -> None:
                 if tensor.is_cuda and not torch._C._dispatch_keys(tensor).has(torch.DispatchKey.Python):
                     tap.touch(kind, op, argument, tensor)
 
-    declare.listener = never_compiled(lambda *declared: watcher.attempt(touch, *declared))
+    declare.listener = never_compiled(lambda *declared: feed.attempt(touch, *declared))
     patches.callback(setattr, declare, "listener", None)

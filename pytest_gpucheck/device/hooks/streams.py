@@ -2,28 +2,29 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from pytest_gpucheck.device.events import SYNC_EVENT, SYNC_STREAM
+from pytest_gpucheck.device.feed import Feed
+from pytest_gpucheck.device.observer import Observer
 from pytest_gpucheck.instrument.patches import Patches
 
-if TYPE_CHECKING:
-    from pytest_gpucheck.checks.races.watcher import Watcher
+SERVES = (Observer.rows,)
 
 
-def install(watcher: Watcher, patches: Patches) -> None:
-    tap = watcher.tap
+def install(feed: Feed, patches: Patches) -> None:
+    tap = feed.tap
 
     def query_event(original: Any, event: torch.cuda.Event) -> bool:
         if done := bool(original(event)):
-            watcher.attempt(lambda: tap.log(SYNC_EVENT, subject=event.cuda_event))
+            feed.attempt(lambda: tap.log(SYNC_EVENT, subject=event.cuda_event))
         return done
 
     def query_stream(original: Any, stream: torch.cuda.Stream) -> bool:
         if done := bool(original(stream)):
-            watcher.attempt(lambda: tap.log(SYNC_STREAM, tap.stream_id(stream)))
+            feed.attempt(lambda: tap.log(SYNC_STREAM, tap.stream_id(stream)))
         return done
 
     def new_stream(original: Any, *args: Any, **kwargs: Any) -> Any:

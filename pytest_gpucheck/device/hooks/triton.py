@@ -6,16 +6,17 @@ import functools
 import weakref
 from collections.abc import Iterable, Iterator
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from pytest_gpucheck.device.events import READ, WRITE
+from pytest_gpucheck.device.feed import Feed
 from pytest_gpucheck.device.hooks import ttir
+from pytest_gpucheck.device.observer import Observer
 from pytest_gpucheck.instrument.patches import Patches
 
-if TYPE_CHECKING:
-    from pytest_gpucheck.checks.races.watcher import Watcher
+SERVES = (Observer.rows,)
 
 
 def tensors_in(arguments: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, torch.Tensor]]:
@@ -27,8 +28,10 @@ def tensors_in(arguments: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, torc
             yield name, tensor
 
 
-def install(watcher: Watcher, patches: Patches) -> None:
-    tap = watcher.tap
+def install(feed: Feed, patches: Patches) -> None:
+    if feed.simulated:  # There, every kernel is interpreted.
+        return
+    tap = feed.tap
     kinds_of: weakref.WeakKeyDictionary[Any, dict[str, int]] = weakref.WeakKeyDictionary()
 
     def touch(name: str, tensors: dict[str, torch.Tensor], kinds: dict[str, int]) -> None:
@@ -43,7 +46,7 @@ def install(watcher: Watcher, patches: Patches) -> None:
             if compiled not in kinds_of:
                 kinds_of[compiled] = ttir.accesses(compiled.asm.get("ttir", ""))
         except ttir.Untraceable as reason:
-            watcher.note(f"{name} {reason}")
+            feed.not_checked(f"{name} {reason}")
             return
         arguments = [*zip(function.arg_names, args, strict=False), *kwargs.items()]
         touch(name, dict(tensors_in(arguments)), kinds_of[compiled])
@@ -52,7 +55,7 @@ def install(watcher: Watcher, patches: Patches) -> None:
         __tracebackhide__ = True
         compiled = original(function, *args, **kwargs)
         if compiled is not None and not kwargs.get("warmup"):
-            watcher.attempt(launched, function, compiled, args, kwargs)
+            feed.attempt(launched, function, compiled, args, kwargs)
         return compiled
 
     def launched_by_inductor(kernel: Any, args: tuple[Any, ...]) -> None:
@@ -60,7 +63,7 @@ def install(watcher: Watcher, patches: Patches) -> None:
         given = [value for value in args if isinstance(value, torch.Tensor)]
         name = f"Inductor kernel {kernel.inductor_meta.get('kernel_name', '')}".strip()
         if len(pointers) != len(given):
-            watcher.note(f"{name} takes arguments that we cannot match with its signature")
+            feed.not_checked(f"{name} takes arguments that we cannot match with its signature")
             return
         written = {
             p for p in pointers if p.startswith(("out_ptr", "in_out_ptr")) or p in kernel.mutated_arg_names
@@ -74,7 +77,7 @@ def install(watcher: Watcher, patches: Patches) -> None:
     def run_inductor_kernel(original: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         result = original(kernel, *args, **kwargs)
-        watcher.attempt(launched_by_inductor, kernel, args)
+        feed.attempt(launched_by_inductor, kernel, args)
         return result
 
     def patch(cls: str, around: Any, module: ModuleType) -> None:

@@ -11,13 +11,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pytest_gpucheck.device.events import READ, READ_SOME, WRITE, WRITE_SOME
+from pytest_gpucheck.device.feed import Feed
 from pytest_gpucheck.device.hooks.addresses import AddressSet, views
 from pytest_gpucheck.device.hooks.triton import tensors_in
+from pytest_gpucheck.device.observer import Observer
 from pytest_gpucheck.device.unobserved import unobserved
 from pytest_gpucheck.instrument.patches import Patches
 
+SERVES = (Observer.rows,)
+
 if TYPE_CHECKING:
-    from pytest_gpucheck.checks.races.watcher import Watcher
     from pytest_gpucheck.device.tap import Tap
 
 # Atomics from two streams are no race with each other, only with a plain access.
@@ -85,22 +88,22 @@ def _touch(tap: Tap, kind: int, op: int, argument: int, tensor: Any, addresses: 
             tap.touch_part(kind, op, argument, tensor, *part)
 
 
-def install(watcher: Watcher, patches: Patches) -> None:
+def install(feed: Feed, patches: Patches) -> None:
     running = threading.local()
 
     def finish(launch: Launch) -> None:
-        if not launch.log(watcher.tap):
-            watcher.note("a Triton kernel used memory that belongs to none of its arguments")
+        if not launch.log(feed.tap):
+            feed.not_checked("a Triton kernel used memory that belongs to none of its arguments")
 
     def run(original: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        running.launch = launch = watcher.attempt(Launch, kernel, args, kwargs)
+        running.launch = launch = feed.attempt(Launch, kernel, args, kwargs)
         try:
             result = original(kernel, *args, **kwargs)
         finally:
             running.launch = None
         if launch:
-            watcher.attempt(finish, launch)
+            feed.attempt(finish, launch)
         return result
 
     def execute(original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -111,7 +114,7 @@ def install(watcher: Watcher, patches: Patches) -> None:
     def move_to_host(original: Any, /, *args: Any) -> Any:
         moved = original(*args)
         if launch := getattr(running, "launch", None):
-            watcher.attempt(launch.runs_on, *moved)
+            feed.attempt(launch.runs_on, *moved)
         return moved
 
     def watch(builder: type, method: str, kind: int) -> None:
@@ -121,7 +124,7 @@ def install(watcher: Watcher, patches: Patches) -> None:
         def access(original: Any, /, *args: Any, **kwargs: Any) -> Any:
             if launch := getattr(running, "launch", None):
                 chosen = args[mask] if mask < len(args) else kwargs.get("mask")
-                watcher.attempt(launch.add, kind, args[pointer], chosen)
+                feed.attempt(launch.add, kind, args[pointer], chosen)
             return original(*args, **kwargs)
 
         patches.wrap(builder, method, access)
@@ -135,7 +138,7 @@ def install(watcher: Watcher, patches: Patches) -> None:
                 watch(module.InterpreterBuilder, method, kind)
 
     patches.after_import("triton.runtime.interpreter", patch)
-    if watcher.simulated:
+    if feed.simulated:
         patches.after_import(
             "triton.runtime.jit", lambda module: patches.wrap(module.JITFunction, "run", run)
         )

@@ -156,7 +156,9 @@ class Child:
         try:
             classes = list(map(_load_class, plan.checks))
             chosen = {ENABLED.key: True, DEVICE.key: plan.device, CHECKS.key: [cls.name for cls in classes]}
-            engine = Engine(Run(Path(plan.root), {**plan.values, **chosen}))
+            engine = Engine(
+                Run(Path(plan.root), {**plan.values, **chosen}, shared_folder=self._folder / journal.SHARED)
+            )
             engine.add(classes)
             _open_device(engine.run, plan)
             engine.begin_test(_TEST)

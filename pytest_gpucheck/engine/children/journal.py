@@ -23,6 +23,7 @@ from pytest_gpucheck.api.check import DeviceKind
 from pytest_gpucheck.api.files import write_atomically
 from pytest_gpucheck.api.findings import Result, decode, encode
 
+SHARED = "shared"  # The subfolder that is `Run.shared_folder`.
 _ANSWER_SECONDS = 10
 
 

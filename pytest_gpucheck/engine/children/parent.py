@@ -18,10 +18,6 @@ from pytest_gpucheck.engine.engine import Engine
 from pytest_gpucheck.policy.results import merged
 from pytest_gpucheck.settings.settings import ENABLED
 
-# The others have no use there: a process's context ends with it, and `launches` reads source files.
-_CHECKS_FOR_CHILDREN = ("races", "guards", "numerics")
-_MUST_BE_CLEAN = {"races": "no_race"}  # A check's marker that makes its findings errors.
-
 
 def follow_children(engine: Engine) -> None:
     """Call it before the device is opened."""
@@ -72,13 +68,14 @@ class Children:
             return
         self._resources.close()
         self._folder, self._planned, self._readers = None, [], {}
+        self._engine.run.shared_folder = None
 
     def _announce(self) -> None:
         engine, run = self._engine, self._engine.run
         wanted = [
             check
             for check in engine.checks.values()
-            if check.name in _CHECKS_FOR_CHILDREN and (check.selected or check in engine.active)
+            if check.outside_pytest and (check.selected or check in engine.active)
         ]
         if os.getpid() != self._pid or wanted == self._planned:
             return
@@ -89,6 +86,8 @@ class Children:
             if not self._folder:
                 child.resign()
                 self._folder = journal.make_folder()
+                run.shared_folder = self._folder / journal.SHARED
+                run.shared_folder.mkdir()
                 self._resources.callback(shutil.rmtree, self._folder, ignore_errors=True)
                 self._resources.enter_context(child.descendants_report_to(self._folder))
             journal.Plan(str(run.root), dict(run.values), run.device, classes).write(self._folder)
@@ -132,13 +131,11 @@ class Children:
                 if not isinstance(result, Finding):
                     yield from self._as_own(result, name, test, checks)
         for finding in merged(findings, repeated=True):
-            marker = _MUST_BE_CLEAN.get(finding.check)
             yield replace(
                 finding,
                 message=f"{finding.message}, in {names.listing(finders[finding.cause])}",
                 details={**finding.details, "processes": finders[finding.cause]},
                 nodeid=test.nodeid,
-                enforced=bool(marker and test.markers(marker)),
             )
 
     def _as_own(self, result: Result, name: str, test: Test, checks: dict[str, Check]) -> Iterator[Result]:

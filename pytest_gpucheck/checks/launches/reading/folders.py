@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from pytest_gpucheck.api.cpp import CUDA_SUFFIXES, SUFFIXES
-from pytest_gpucheck.checks.launches.rules import CUDA_PATHS
+from pytest_gpucheck.checks.launches.options import CUDA_PATHS
 from pytest_gpucheck.settings.settings import BadSetting
 
 # The default of pytest's `norecursedirs`.

@@ -6,13 +6,10 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
-import pytest
-
 from pytest_gpucheck.api.check import Check, Phase, Run, Test
-from pytest_gpucheck.api.findings import Result, Rule, Unchecked
+from pytest_gpucheck.api.findings import Result, Rule
+from pytest_gpucheck.api.probes import Probe, require
 from pytest_gpucheck.checks.context import options
-from pytest_gpucheck.engine.engine import describe_fault
-from pytest_gpucheck.in_pytest import session
 from pytest_gpucheck.instrument.versions import import_torch
 
 if TYPE_CHECKING:
@@ -37,7 +34,7 @@ class Context(Check):
         Rule("capture-leak", "A test leaves a CUDA graph capture open."),
     )
     needs_device = True
-    settings = (options.THRESHOLD, options.RESTORE)
+    starts_early = True
 
     def __init__(self, run: Run, selected: bool) -> None:
         super().__init__(run, selected)
@@ -47,17 +44,17 @@ class Context(Check):
 
     def applies_to(self, test: Test) -> bool:
         """A script or a child process leaves nothing for later tests, and a scanned file runs no code."""
-        return self.selected and isinstance(test.item, pytest.Function | pytest.DoctestItem)
+        return self.selected and test.item is not None and test.runs_code
 
     def start(self) -> None:
-        if self._inspector or not self.run.config:
+        if not self.run.config:
             return
         import_torch()
         from pytest_gpucheck.checks.context.inspector import Inspector
         from pytest_gpucheck.checks.context.scope import Scope
 
         with contextlib.ExitStack() as undo:
-            inspector = Inspector(self.run, undo)
+            inspector = Inspector(self, undo)
             self._scope = Scope(inspector)
             self.run.config.pluginmanager.register(self._scope, "gpucheck-context")
             self._inspector, self._undo = inspector, undo.pop_all()
@@ -72,9 +69,7 @@ class Context(Check):
         assert inspector
         inspector.guarded(inspector.after_phase, phase)
         results, inspector.results = inspector.results, []
-        faults, inspector.faults = inspector.faults, []
         yield from results
-        yield from (Unchecked(describe_fault(self.name, error)) for error in faults)
 
     def summarize(self, counts: Mapping[str, int]) -> str:
         notes = sorted(name.removeprefix(options.NOTE) for name in counts if name.startswith(options.NOTE))
@@ -82,17 +77,22 @@ class Context(Check):
             notes[_SHOWN_NOTES:] = [f"and {len(notes) - _SHOWN_NOTES} more"]
         return "; ".join(notes)
 
+    def probes(self) -> Iterator[Probe]:
+        yield Probe("the listener hears a change of torch's settings", _try_listener)
+
     def stop(self) -> None:
         self._undo.close()
 
 
-def pytest_gpucheck_checks() -> list[type[Check]]:
-    return [Context]
+def _try_listener() -> None:
+    torch = import_torch()
+    from pytest_gpucheck.checks.context import extension
 
-
-def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    """Starts before the conftests, to see what they change. A failure is reported at the usual start."""
-    engine = early_config.stash.get(session.ENGINE, None)
-    if engine and engine.run.device != "none" and (check := engine.get(Context)).selected:
-        with contextlib.suppress(Exception):
-            check.start()
+    heard: list[bool] = []
+    extension.load("listen").listen(torch._C._set_grad_enabled, lambda: heard.append(torch.is_grad_enabled()))
+    try:
+        with torch.no_grad():
+            pass
+    finally:
+        extension.load("listen").listen(torch._C._set_grad_enabled, None)
+    require(heard[:1] == [False], "leaks will be blamed on whole tests, with no line")
