@@ -9,7 +9,7 @@ import pytest
 
 from pytest_gpucheck.engine import registry
 from pytest_gpucheck.in_pytest import hookspecs, session
-from pytest_gpucheck.policy import policy
+from pytest_gpucheck.policy.options import UPDATE_OPTION
 
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
@@ -27,7 +27,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--no-gpucheck", dest="gpucheck", action="store_false", default=None, help="Switch gpucheck off."
     )
     group.addoption(
-        policy.UPDATE_OPTION,
+        UPDATE_OPTION,
         action="store_true",
         help="Record this run's findings in the baseline, so that from now on only new ones fail.",
     )

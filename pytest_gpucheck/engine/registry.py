@@ -46,7 +46,7 @@ def markers() -> dict[str, str]:
 def settings_of_checking() -> list[Setting[Any]]:
     """All but those of the reports."""
     from pytest_gpucheck.device import selection
-    from pytest_gpucheck.policy import policy
+    from pytest_gpucheck.policy import options as policy
     from pytest_gpucheck.settings import settings
 
     of_checks = [setting for module in modules("options") for setting in getattr(module, "SETTINGS", ())]

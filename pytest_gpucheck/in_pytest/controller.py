@@ -14,10 +14,12 @@ from pytest_gpucheck.in_pytest import markers
 from pytest_gpucheck.in_pytest.runner import Runner, failing
 from pytest_gpucheck.in_pytest.survey import WORKER_KEY, Survey, Surveyor, covers_the_suite
 from pytest_gpucheck.in_pytest.tally import Pending, Tally
-from pytest_gpucheck.policy.policy import UPDATE_OPTION, Judge, Policy
+from pytest_gpucheck.policy.options import UPDATE_OPTION
+from pytest_gpucheck.policy.policy import Judge, Policy
 from pytest_gpucheck.policy.results import Results, merged
 from pytest_gpucheck.policy.upkeep import Extent, review
 from pytest_gpucheck.reporting import github, outputs, terminal
+from pytest_gpucheck.reporting.options import ANNOTATIONS
 from pytest_gpucheck.reporting.text import render_all
 from pytest_gpucheck.settings.settings import ENABLED, STRICT
 
@@ -128,7 +130,7 @@ class Controller:
         verbose = terminalreporter.verbosity > 0
         for text, colour in terminal.summary(results, notes, self._problems, verbose, self._interrupted):
             terminalreporter.line(text, **({colour: True} if colour else {}))
-        if self.run[outputs.ANNOTATIONS]:
+        if self.run[ANNOTATIONS]:
             for command in github.commands(results, self.run.root):
                 terminalreporter.line(command)
 

@@ -24,16 +24,18 @@ from pytest_gpucheck.in_pytest.controller import Controller
 from pytest_gpucheck.in_pytest.real_gpu import MARKER_HELP, RealGpuTests
 from pytest_gpucheck.in_pytest.runner import Runner
 from pytest_gpucheck.in_pytest.survey import WORKER_KEY, Surveyor
-from pytest_gpucheck.policy.policy import IGNORE, SEVERITY, Policy
+from pytest_gpucheck.policy.options import IGNORE, SEVERITY
+from pytest_gpucheck.policy.policy import Policy
 from pytest_gpucheck.reporting import outputs
-from pytest_gpucheck.settings import ini_files, settings
+from pytest_gpucheck.reporting.options import SETTINGS as OF_REPORTS
+from pytest_gpucheck.settings import files, settings
 
 _ENGINE = pytest.StashKey[Engine]()
 _RUNNER = pytest.StashKey[Runner]()
 
 
 def all_settings() -> list[settings.Setting[Any]]:
-    return [*registry.settings_of_checking(), *outputs.SETTINGS]
+    return [*registry.settings_of_checking(), *OF_REPORTS]
 
 
 def all_markers() -> list[str]:
@@ -75,7 +77,7 @@ def open_engine(config: pytest.Config, options: argparse.Namespace) -> Engine:
 def accept_other_spellings(config: pytest.Config, parser: pytest.Parser) -> None:
     """Keeps pytest from calling `GPUCHECK_STRICT` unknown: `Setting.read` accepts it."""
     keys = {setting.key for setting in all_settings()}
-    for written in ini_files.values_of(config):
+    for written in files.values_of(config):
         if written not in keys and settings.normal_key(written) in keys:
             parser.addini(written, f"The same as {settings.normal_key(written)}.")
 
@@ -139,7 +141,7 @@ def _policy_of_controller(engine: Engine, config: pytest.Config) -> Policy:
 def _refuse_unknown_keys(config: pytest.Config) -> None:
     """pytest only warns of them, and a misspelt severity or baseline would change what fails."""
     keys = [setting.key for setting in all_settings()]
-    for written in ini_files.values_of(config):
+    for written in files.values_of(config):
         key = settings.normal_key(written)
         if key not in keys and (
             key.startswith("gpucheck_") or difflib.get_close_matches(key, keys, cutoff=0.85)

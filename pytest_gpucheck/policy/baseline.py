@@ -16,7 +16,6 @@ from pytest_gpucheck.api.files import BadFile, folder_locked, read_versioned, wr
 from pytest_gpucheck.api.findings import Finding, Location
 
 VERSION = 1
-DEFAULT_NAME = "gpucheck-baseline.json"
 SILENCED = "the baseline"
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>")
 

@@ -2,58 +2,19 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 from pytest_gpucheck.api.check import Check, Run
 from pytest_gpucheck.api.findings import Finding, Result, Rule, Severity
 from pytest_gpucheck.policy import baseline, suppressions
 from pytest_gpucheck.policy.baseline import Baseline
+from pytest_gpucheck.policy.options import BASELINE, DEFAULT_BASELINE, IGNORE, SEVERITY
 from pytest_gpucheck.policy.suppressions import Suppression
-from pytest_gpucheck.settings.settings import BadSetting, Setting, names, one_of, unknown_name
-
-UPDATE_OPTION = "--gpucheck-update-baseline"
-
-
-def _severities(value: Iterable[str]) -> list[str]:
-    words = names(re.sub(r"[=:]", " ", line) for line in value)
-    if len(words) % 2:
-        raise ValueError(f"give each rule a severity, as in 'memory-leak = error', not '{' '.join(words)}'.")
-    clean = one_of("severity", "error", "warning", "off")
-    levels = [clean("warning" if word == "warn" else word) for word in words[1::2]]
-    return [f"{rule}={level}" for rule, level in zip(words[::2], levels, strict=True)]
-
-
-def _ignore_lines(lines: Iterable[str]) -> list[str]:
-    return [line for line in lines if suppressions.parse_ini_line("", line)]
-
-
-SEVERITY: Setting[list[str]] = Setting(
-    "gpucheck_severity",
-    "'RULE = error|warning|off', one per line. A check's name or 'all' stands for its rules.",
-    [],
-    "linelist",
-    clean=_severities,
-)
-IGNORE: Setting[list[str]] = Setting(
-    "gpucheck_ignore",
-    "'RULE PATTERN  # reason', one per line. The pattern names tests, files or FILE::FUNCTION.",
-    [],
-    "linelist",
-    clean=_ignore_lines,
-)
-BASELINE = Setting(
-    "gpucheck_baseline",
-    f"Findings in this file do not fail. Default: {baseline.DEFAULT_NAME} in the root directory.",
-    "",
-    metavar="PATH",
-    is_path=True,
-)
-SETTINGS: tuple[Setting[Any], ...] = (SEVERITY, IGNORE, BASELINE)
+from pytest_gpucheck.settings.settings import BadSetting, unknown_name
 
 
 class Policy:
@@ -63,7 +24,7 @@ class Policy:
         """`updating`: the baseline is being written, so it covers every finding."""
         self.run, self.rules, self._checks = run, rules, checks  # A conftest may still add to them.
         self.updating = updating
-        self.baseline_path = Path(run[BASELINE] or run.root / baseline.DEFAULT_NAME)
+        self.baseline_path = Path(run[BASELINE] or run.root / DEFAULT_BASELINE)
         self.baseline = Baseline()
         self.allowances: Mapping[str, int] = {}  # What a worker needs of the baseline.
         self.ignored = [one for line in run[IGNORE] for one in suppressions.parse_ini_line(IGNORE.key, line)]

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pytest_gpucheck.api.files import BadFile
 from pytest_gpucheck.api.wording import counted
 from pytest_gpucheck.policy import baseline
-from pytest_gpucheck.policy.policy import BASELINE, UPDATE_OPTION, Policy
+from pytest_gpucheck.policy.options import BASELINE, UPDATE_OPTION
+from pytest_gpucheck.policy.policy import Policy
 from pytest_gpucheck.policy.results import Results
 from pytest_gpucheck.policy.suppressions import Suppression
 

@@ -10,15 +10,8 @@ from typing import Any
 
 from pytest_gpucheck.api.files import write_atomically
 from pytest_gpucheck.policy.results import Results
+from pytest_gpucheck.reporting.options import HTML, JSON, SARIF, SETTINGS
 from pytest_gpucheck.settings.settings import STRICT, BadSetting, Setting
-
-JSON = Setting("gpucheck_json", "Write the findings to this JSON file.", "", metavar="PATH", is_path=True)
-SARIF = Setting("gpucheck_sarif", "Write the findings to this SARIF file.", "", metavar="PATH", is_path=True)
-HTML = Setting("gpucheck_html", "Write the findings to this HTML page.", "", metavar="PATH", is_path=True)
-ANNOTATIONS = Setting(
-    "gpucheck_annotations", "Print the findings as annotations for GitHub Actions.", False, "bool", metavar=""
-)
-SETTINGS: tuple[Setting[Any], ...] = (JSON, SARIF, HTML, ANNOTATIONS)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

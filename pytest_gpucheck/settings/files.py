@@ -1,11 +1,13 @@
-"""Reads pytest's settings without pytest, which pre-commit's environment does not have."""
+"""pytest's settings as they were written: in a pytest run, or without pytest, which pre-commit lacks."""
 
 from __future__ import annotations
 
-import configparser
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import pytest
 
 # In pytest's order: the file, and the tables that may hold its settings.
 _FILES = {
@@ -17,7 +19,17 @@ _FILES = {
     "tox.ini": ("pytest",),
     "setup.cfg": ("tool:pytest",),
 }
+_MAX_BYTES = 8 << 20
 _ROOT_MARKS = ("pyproject.toml", "setup.py", ".git")
+
+
+def values_of(config: pytest.Config) -> dict[str, Any]:
+    """pytest has no public way to list them. Those of `-o` come first, to win over another spelling."""
+    in_file = vars(config).get("_inicfg") or vars(config).get("inicfg") or {}
+    overrides = getattr(config.known_args_namespace, "override_ini", None) or ()
+    given = dict(entry.split("=", 1) for entry in overrides if "=" in entry)
+    # pytest 9 wraps each value.
+    return given | {key: getattr(value, "value", value) for key, value in in_file.items() if key not in given}
 
 
 def find(folder: Path) -> tuple[Path | None, dict[str, Any]]:
@@ -33,11 +45,15 @@ def find(folder: Path) -> tuple[Path | None, dict[str, Any]]:
 
 
 def _read(path: Path, tables: tuple[str, ...]) -> dict[str, Any] | None:
+    import configparser
+
+    if path.stat().st_size > _MAX_BYTES:
+        raise ValueError(f"{path} is larger than the limit of {_MAX_BYTES >> 20} MiB.")
     try:
         text = path.read_text(encoding="utf-8-sig", errors="replace")
         if path.suffix == ".toml":
             return next((found for table in tables if (found := _toml_table(text, table)) is not None), None)
-        parser = configparser.ConfigParser(interpolation=None, strict=False, allow_no_value=True)
+        parser = configparser.ConfigParser(interpolation=None, strict=False, default_section="")
         parser.read_string(text, str(path))
         return dict(parser[tables[0]]) if tables[0] in parser else None
     except (OSError, ValueError, configparser.Error) as error:

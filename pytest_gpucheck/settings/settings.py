@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import difflib
 import os
 import re
 import shlex
@@ -12,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, cast
 
-from pytest_gpucheck.settings import files, ini_files
+from pytest_gpucheck.settings import files
 
 if TYPE_CHECKING:
     import pytest
@@ -49,7 +48,7 @@ class Setting(Generic[T]):
     def read(self, config: pytest.Config, options: argparse.Namespace) -> T:
         if (given := getattr(options, self.key, None)) is not None:
             return self.parse(given, config.invocation_params.dir, self.option)
-        written = ini_files.values_of(config)
+        written = files.values_of(config)
         if spelling := next((key for key in written if normal_key(key) == self.key), None):
             return self.parse_ini(written[spelling], config.rootpath)
         return self.parse(config.getini(self.key), config.rootpath)
@@ -69,9 +68,9 @@ class Setting(Generic[T]):
             elif not (isinstance(value, _NATIVE[self.type]) or (self.clean and self.type == "string")):
                 raise ValueError(f"{value!r} is not of the type {self.type}.")
             if self.is_path and value:
-                value = os.path.normpath(Path(folder, os.path.expandvars(value)).expanduser())
+                value = os.path.normpath(Path(folder, os.path.expanduser(os.path.expandvars(value))))  # noqa: PTH111
             return self.clean(value) if self.clean else cast(T, value)
-        except (ValueError, TypeError, AttributeError) as error:
+        except (ValueError, TypeError, AttributeError, OverflowError) as error:
             raise BadSetting(f"{name or self.key}: {error}") from None
 
 
@@ -118,6 +117,8 @@ _NATIVE: dict[str, tuple[type, ...]] = {
 
 
 def suggestion(name: str, known: Collection[str]) -> str:
+    import difflib
+
     close = difflib.get_close_matches(name.lower(), known, n=1)
     return f" Did you mean '{close[0]}'?" if close else ""
 

@@ -16,7 +16,7 @@ from pytest_gpucheck.checks.launches.reading import folders
 from pytest_gpucheck.checks.launches.rules import NAME
 from pytest_gpucheck.checks.launches.scanner import FileScan
 from pytest_gpucheck.engine.engine import Engine
-from pytest_gpucheck.policy import policy, suppressions
+from pytest_gpucheck.policy import options, policy, suppressions
 from pytest_gpucheck.policy.results import Results
 from pytest_gpucheck.settings.settings import CHECKS, ENABLED, STRICT, BadSetting, Setting, read_project
 
@@ -34,14 +34,14 @@ class Batch:
     def __init__(self, named: Sequence[Path]) -> None:
         """`named` are absolute. Raises BadSetting or BadFile."""
         common = Path(os.path.commonpath([path if path.is_dir() else path.parent for path in named]))
-        known: list[Setting[Any]] = [*SETTINGS, *policy.SETTINGS, STRICT, _SKIPPED_FOLDERS]
+        known: list[Setting[Any]] = [*SETTINGS, *options.SETTINGS, STRICT, _SKIPPED_FOLDERS]
         fallback = Path.cwd() if common.is_relative_to(Path.cwd()) else common
         self.root, values, written = read_project(common, known, fallback)
         self.engine = Engine(Run(self.root, {**values, ENABLED.key: True, CHECKS.key: [NAME]}))
         self.engine.add([Launches])
         self.policy = self.engine.policy()
         self.policy.read_baseline()
-        rules = [entry.partition("=")[0] for entry in self.engine.run[policy.SEVERITY]]
+        rules = [entry.partition("=")[0] for entry in self.engine.run[options.SEVERITY]]
         rules += [rule for suppression in self.policy.ignored for rule in suppression.rules]
         _refuse_misspellings("rule", rules, self.engine.rules)
         _refuse_misspellings("setting", written, [setting.key for setting in known])
