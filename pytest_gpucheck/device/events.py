@@ -42,7 +42,7 @@ class Hint(enum.IntEnum):
 class Event(NamedTuple):
     kind: int
     layout: int = 0
-    start: int = 0  # The first byte's offset in the block.
+    start: int = 0  # The first byte's offset in the block; in ALLOCATE and FREE, the block's address.
     stream: int = HOST
     site: int = 0
     subject: int = 0  # The block, CUDA event or device.

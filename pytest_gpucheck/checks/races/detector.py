@@ -5,12 +5,10 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 
-from pytest_gpucheck.checks.races import footprints
 from pytest_gpucheck.checks.races.blocks import Block, Extents, History
 from pytest_gpucheck.checks.races.clocks import Clocks
-from pytest_gpucheck.checks.races.footprints import Shape
 from pytest_gpucheck.checks.races.race import Race, RuleName, Wait
-from pytest_gpucheck.device import events
+from pytest_gpucheck.device import events, footprints
 from pytest_gpucheck.device.events import (
     ALLOCATE,
     ATOMIC,
@@ -31,6 +29,7 @@ from pytest_gpucheck.device.events import (
     Layout,
     Row,
 )
+from pytest_gpucheck.device.footprints import Shape
 
 MAX_VIEWS = 512  # Remembered per block and stream, for reads and for writes.
 MAX_RACES = 100  # With different lines, per test.

@@ -6,11 +6,11 @@ from typing import Any
 
 from pytest_gpucheck.api.findings import Evidence, Finding, Location
 from pytest_gpucheck.checks.races import advice
-from pytest_gpucheck.checks.races.footprints import Shape
 from pytest_gpucheck.checks.races.names import Names, verb
 from pytest_gpucheck.checks.races.race import Race
 from pytest_gpucheck.checks.races.timeline import timeline
 from pytest_gpucheck.device.events import Event
+from pytest_gpucheck.device.footprints import Shape
 
 
 def finding(race: Race, names: Names, test_location: Location) -> Finding:

@@ -6,8 +6,7 @@ import random
 import pytest
 from race_programs import Program
 
-from pytest_gpucheck.checks.races import footprints
-from pytest_gpucheck.device import events
+from pytest_gpucheck.device import events, footprints
 from pytest_gpucheck.device.events import HOST, Layout
 
 

@@ -46,7 +46,8 @@ int layout_id(const Layout& layout) {
 Blocks::iterator release(Blocks& blocks, Blocks::iterator entry, int site, int thread) {
   const Block& block = entry->second;
   if (block.state.last_used) {
-    Row row{.site = site, .subject = block.id, .tick = next_tick(), .origin = block.origin, .thread = thread};
+    Row row{.start = int64_t(entry->first), .site = site, .subject = block.id, .tick = next_tick(), .origin = block.origin,
+            .thread = thread};
     auto log = [&](Kind kind, int stream) { row.kind = kind, row.stream = stream, append(row); };
     for (int stream : block.kept_for) log(KEEP_FOR, stream);
     log(FREE, block.state.owner);
@@ -101,7 +102,8 @@ void on_allocation(uintptr_t address, int64_t tick, int site) {
   block.state.owner = stream;
   if (hidden_depth || site == EXPLAINING) return;
   block.state.allocated = tick;
-  append({.kind = ALLOCATE, .stream = stream, .site = site, .subject = block.id, .tick = tick, .thread = thread});
+  append({.kind = ALLOCATE, .start = int64_t(address), .stream = stream, .site = site, .subject = block.id, .tick = tick,
+          .thread = thread});
 }
 
 void on_free(uintptr_t address, int site) {
