@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
-
 import pytest
 
 from pytest_gpucheck.engine import registry
@@ -38,8 +35,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config, parser: pytest.Pa
     session.accept_other_spellings(early_config, parser)
     options = early_config.known_args_namespace
     if not (options.help or options.version):
-        with _uncaptured(early_config):
-            session.open_engine(early_config, options)
+        session.open_engine(early_config, options)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -47,11 +43,3 @@ def pytest_configure(config: pytest.Config) -> None:
         config.addinivalue_line("markers", marker)
     if not (config.option.help or config.option.version):
         session.attach(config)
-
-
-@contextlib.contextmanager
-def _uncaptured(config: pytest.Config) -> Iterator[None]:
-    """Lets the user see that the native part is being built."""
-    capture = config.pluginmanager.getplugin("capturemanager")
-    with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
-        yield

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import difflib
+import functools
 import json
 import os
 import re
@@ -24,6 +25,7 @@ from pytest_gpucheck.in_pytest.controller import Controller
 from pytest_gpucheck.in_pytest.real_gpu import MARKER_HELP, RealGpuTests
 from pytest_gpucheck.in_pytest.runner import Runner
 from pytest_gpucheck.in_pytest.survey import WORKER_KEY, Surveyor
+from pytest_gpucheck.instrument import build
 from pytest_gpucheck.policy.options import IGNORE, SEVERITY
 from pytest_gpucheck.policy.policy import Policy
 from pytest_gpucheck.reporting import outputs
@@ -44,6 +46,9 @@ def all_markers() -> list[str]:
 
 
 def open_engine(config: pytest.Config, options: argparse.Namespace) -> Engine:
+    if capture := config.pluginmanager.getplugin("capturemanager"):
+        config.add_cleanup(functools.partial(setattr, build, "uncaptured", build.uncaptured))
+        build.uncaptured = capture.global_and_fixture_disabled
     with usage_errors():
         values = {setting.key: setting.read(config, options) for setting in all_settings()}
         if options.gpucheck_update_baseline and options.gpucheck is None:

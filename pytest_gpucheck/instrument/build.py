@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import importlib.util
 import os
@@ -12,17 +13,20 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from types import ModuleType
-
-from filelock import FileLock
 
 from pytest_gpucheck.api.check import CannotStart
 from pytest_gpucheck.instrument.versions import import_torch
 
 _INSTALL_COMPILER = "Install one (Debian, Ubuntu: apt install g++; Fedora: dnf install gcc-c++), or set CXX."
+_SECONDS_BETWEEN_SIGNS_OF_LIFE = 10
+
+# Set by whoever captures the process's output, so that the user still sees why the run is waiting.
+uncaptured: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
 
 
 def cache_folder() -> Path:
@@ -35,29 +39,52 @@ def torch_folder() -> Path:
     return Path(str(import_torch().__file__)).parent
 
 
-def build(name: str, folder: Path, generated: Mapping[str, str] | None = None) -> Path:
-    """The shared library made from the C and C++ files in `folder`; `generated` holds further headers."""
-    torch = import_torch()
+def build(
+    name: str,
+    folder: Path,
+    generated: Mapping[str, str] | None = None,
+    *,
+    uses_torch: bool = True,
+    flags: Sequence[str] = (),
+) -> Path:
+    """The shared library made from the C and C++ files in `folder`; `generated` holds further headers.
+
+    `flags` go to the compiler and the linker. A part that uses no torch serves every torch and Python.
+    """
     if sys.platform != "linux":
         raise CannotStart(f"it has only been built for Linux, and this is {platform.system()}.")
     files = sorted(path for path in folder.iterdir() if path.suffix in (".c", ".cpp", ".h"))
     # This file is part of the key since it holds the compiler's flags.
     contents = [path.read_bytes() for path in (*files, Path(__file__))]
-    identity = (torch.__version__, torch.version.git_version, sys.version, platform.machine(), generated)
+    users_flags = [word for word in shlex.split(os.environ.get("CXX", "")) if word.startswith("-")]
+    identity = [platform.machine(), generated, list(flags), users_flags]
+    if uses_torch:
+        identity += [import_torch().__version__, import_torch().version.git_version, sys.version]
     key = hashlib.sha256(repr((identity, contents)).encode()).hexdigest()[:16]
     library = cache_folder() / f"{name}-{key}.so"
-    if library.exists():
-        return library
     try:
-        library.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(library.with_suffix(".lock")):  # Parallel workers wait for the first.
-            if not library.exists():
-                _compile(name, files, generated or {}, library)
+        if not _is_whole(library):
+            from filelock import FileLock  # It takes longer to import than a cached part takes to load.
+
+            library.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(library.with_suffix(".lock")):  # Parallel workers wait for the first.
+                if not _is_whole(library):
+                    _compile(name, files, generated or {}, library, uses_torch, flags)
     except OSError as error:
         raise CannotStart(
             f"its native part cannot be written ({error}). Set GPUCHECK_CACHE to a writable folder."
         ) from None
     return library
+
+
+def _digest(library: Path) -> bytes:
+    return hashlib.sha256(library.read_bytes()).hexdigest().encode()
+
+
+def _is_whole(library: Path) -> bool:
+    """Loading a library that was cut short, as by a CI cache's failed restore, kills the process."""
+    digest = library.with_suffix(".sha256")
+    return library.exists() and digest.exists() and digest.read_bytes() == _digest(library)
 
 
 def load_module(name: str, library: Path) -> ModuleType:
@@ -89,19 +116,44 @@ def _python_headers() -> str:
     return folder
 
 
-def _compile(name: str, files: list[Path], generated: Mapping[str, str], library: Path) -> None:
-    torch, root = import_torch(), torch_folder()
-    compiler, python_headers = _compiler(), _python_headers()
-    print(f"gpucheck: building the {name} for torch {torch.__version__}, once", file=sys.stderr, flush=True)
+def _say(text: str) -> None:
+    with uncaptured():
+        print(f"gpucheck: {text}", file=sys.stderr, flush=True)
+
+
+def _compile(
+    name: str,
+    files: list[Path],
+    generated: Mapping[str, str],
+    library: Path,
+    uses_torch: bool,
+    flags: Sequence[str],
+) -> None:
+    compiler, target = _compiler(), ""
+    # Without NDEBUG, RecordFunction has another layout than in torch's own build.
+    common = ["-O2", "-DNDEBUG", "-fPIC", "-Wall", *flags]
+    language = {".c": ["-x", "c"], ".cpp": ["-std=c++20"]}
+    libraries: list[str] = []
+    if uses_torch:
+        torch, root = import_torch(), torch_folder()
+        target = f" for torch {torch.__version__}"
+        common += ["-isystem", _python_headers()]
+        abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
+        language[".cpp"] += [abi, "-isystem", str(root / "include")]
+        libraries = ["-L", str(root / "lib"), "-lc10", "-ltorch_cpu"]
+    _say(f"building the {name}{target}, once")
+    log = library.with_suffix(".log")  # The compiler's errors and warnings, if it has any.
+    log.unlink(missing_ok=True)
 
     def run(*arguments: str | Path) -> None:
         done = subprocess.run([*compiler, *arguments], capture_output=True, text=True, errors="replace")
+        if output := done.stdout + done.stderr:
+            with log.open("a", encoding="utf-8") as file:
+                file.write(output)
         if done.returncode:
-            log = library.with_suffix(".log")
-            log.write_text(done.stdout + done.stderr, encoding="utf-8")
             first = next((line for line in done.stderr.splitlines() if "error" in line), "no message")
             raise CannotStart(
-                f"{compiler[0]} cannot build its native part for torch {torch.__version__} "
+                f"{compiler[0]} cannot build its native part{target} "
                 f"({first.strip()}). It needs a C++20 compiler and a torch that this release knows. "
                 f"The full output is in {log}"
             )
@@ -109,18 +161,19 @@ def _compile(name: str, files: list[Path], generated: Mapping[str, str], library
     with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
         for header, text in generated.items():
             Path(scratch, header).write_text(text, encoding="utf-8")
-        # Without NDEBUG, RecordFunction has another layout than in torch's own build.
-        common = ["-O2", "-DNDEBUG", "-fPIC", "-I", scratch, "-isystem", python_headers]
-        abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
-        language = {".c": ["-x", "c"], ".cpp": ["-std=c++20", abi, "-isystem", str(root / "include")]}
-
-        def compile_one(source: Path) -> Path:
-            output = Path(scratch, source.name + ".o")
-            run(*common, *language[source.suffix], "-c", source, "-o", output)
-            return output
-
+        objects = {path: Path(scratch, path.name + ".o") for path in files if path.suffix in language}
+        began = time.monotonic()
         with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
-            objects = list(pool.map(compile_one, [path for path in files if path.suffix in language]))
+            jobs = [
+                pool.submit(run, *common, "-I", scratch, *language[source.suffix], "-c", source, "-o", output)
+                for source, output in objects.items()
+            ]
+            while waiting := wait(jobs, _SECONDS_BETWEEN_SIGNS_OF_LIFE).not_done:
+                seconds = time.monotonic() - began
+                _say(f"  {len(jobs) - len(waiting)} of {len(jobs)} files compiled, after {seconds:.0f} s")
+        for job in jobs:
+            job.result()
         linked = Path(scratch, library.name)
-        run("-shared", *objects, "-L", root / "lib", "-lc10", "-ltorch_cpu", "-o", linked)
+        run("-shared", *flags, *objects.values(), *libraries, "-o", linked)
+        library.with_suffix(".sha256").write_bytes(_digest(linked))
         linked.replace(library)

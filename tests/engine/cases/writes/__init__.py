@@ -1,0 +1,1 @@
+"""A toy check, which the tests add to the package as one folder."""
