@@ -20,7 +20,7 @@ def declare_access(
 ) -> None:
     """Call it next to a launch that bypasses torch's dispatcher, while the launch's stream is current.
 
-    Without the races check it only validates its arguments.
+    If no check watches the device, it only validates its arguments.
     """
     read, written = _tensors("reads", reads), _tensors("writes", writes)
     if listener and (read or written) and not sys.modules["torch"].compiler.is_compiling():

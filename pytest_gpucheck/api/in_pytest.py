@@ -1,18 +1,17 @@
-"""How a check's own fixtures and pytest hooks reach it."""
+"""How a check's own fixtures and pytest hooks reach it. Every pytest run loads this module."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Protocol, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import pytest
 
-from pytest_gpucheck.api.check import CannotStart, Check
-from pytest_gpucheck.api.files import BadFile
-from pytest_gpucheck.settings.settings import BadSetting
+if TYPE_CHECKING:
+    from pytest_gpucheck.api.check import Check
 
-AnyCheck = TypeVar("AnyCheck", bound=Check)
+AnyCheck = TypeVar("AnyCheck", bound="Check")
 
 
 class Host(Protocol):
@@ -29,6 +28,10 @@ def check_of(config: pytest.Config, cls: type[AnyCheck], start: bool = False) ->
 
 @contextlib.contextmanager
 def usage_errors() -> Iterator[None]:
+    from pytest_gpucheck.api.check import CannotStart
+    from pytest_gpucheck.api.files import BadFile
+    from pytest_gpucheck.settings.settings import BadSetting
+
     try:
         yield
     except (BadSetting, CannotStart, BadFile) as error:

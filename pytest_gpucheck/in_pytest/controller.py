@@ -90,6 +90,8 @@ class Controller:
             self._end(session.config, interrupted)
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        if self._tally.ran and not self._ended:  # A fixture woke the plugin, when the loop had begun.
+            self._end(session.config, exitstatus == pytest.ExitCode.INTERRUPTED)
         config, tally, looped = session.config, self._tally, self._ended
         # As --fixtures does, for one.
         only_listed = config.option.collectonly or (exitstatus == pytest.ExitCode.OK and not looped)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_gpucheck.api.check import Check
+if TYPE_CHECKING:
+    from pytest_gpucheck.api.check import Check
 
 
 @pytest.hookspec(historic=True)  # So that conftests found during collection are asked too.

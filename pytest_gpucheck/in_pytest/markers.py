@@ -6,15 +6,9 @@ from collections.abc import Collection
 
 import pytest
 
+from pytest_gpucheck.in_pytest.options import EXPECT_MARKER
 from pytest_gpucheck.policy.suppressions import Suppression
 from pytest_gpucheck.settings.settings import BadSetting, names, unknown_name
-
-IGNORE = "gpucheck_ignore"
-EXPECT = "gpucheck_expect"
-HELP = (
-    f"{IGNORE}(*rules, reason=''): findings of these rules, or of all, do not count in this test.",
-    f"{EXPECT}(*rules, reason=''): this test must get a finding of each rule, which then does not fail it.",
-)
 
 
 def read(item: pytest.Item, marker: str, known_rules: Collection[str]) -> list[Suppression]:
@@ -23,7 +17,7 @@ def read(item: pytest.Item, marker: str, known_rules: Collection[str]) -> list[S
         if set(mark.kwargs) - {"reason"} or not all(isinstance(argument, str) for argument in mark.args):
             raise BadSetting(f"@pytest.mark.{marker} takes the names of rules, and reason='...'.")
         rules = tuple(names(mark.args))
-        if marker == EXPECT and not rules:
+        if marker == EXPECT_MARKER and not rules:
             raise BadSetting(f"@pytest.mark.{marker} needs the name of a rule.")
         for rule in rules:
             if rule not in known_rules:
@@ -36,4 +30,4 @@ def read(item: pytest.Item, marker: str, known_rules: Collection[str]) -> list[S
 
 
 def unmet(rules: Collection[str]) -> str:
-    return f"@pytest.mark.{EXPECT}: the test got no finding of {', '.join(rules)}."
+    return f"@pytest.mark.{EXPECT_MARKER}: the test got no finding of {', '.join(rules)}."

@@ -11,14 +11,13 @@ from pytest_gpucheck.device import gaps
 from pytest_gpucheck.device.selection import REAL_GPU
 from pytest_gpucheck.engine.children.child import gap_that_stopped_a_child
 from pytest_gpucheck.engine.engine import Engine
+from pytest_gpucheck.in_pytest.options import REAL_GPU_MARKER
 from pytest_gpucheck.in_pytest.runner import add_results, append_to_failure, failing, results_of
 from pytest_gpucheck.settings.patterns import matches_nodeid
 
-MARKER = "gpucheck_real_gpu"
-MARKER_HELP = f"{MARKER}(reason): skip this test on gpucheck's simulated GPU, and count it as not checked."
 _WHERE_IT_RAN = (
     "This test ran on gpucheck's simulated GPU. If it depends on a real GPU's random numbers, rounding or\n"
-    f"timing, mark it with @pytest.mark.{MARKER}, or list it under {REAL_GPU.key} in the ini file."
+    f"timing, mark it with @pytest.mark.{REAL_GPU_MARKER}, or list it under {REAL_GPU.key} in the ini file."
 )
 _NEEDS_HARDWARE = pytest.StashKey[str]()
 
@@ -69,7 +68,7 @@ class RealGpuTests:
         return report
 
     def _reason_for_hardware(self, item: pytest.Item) -> str | None:
-        if marker := item.get_closest_marker(MARKER):
+        if marker := item.get_closest_marker(REAL_GPU_MARKER):
             given = marker.kwargs.get("reason") or next(iter(marker.args), "")
             return f"needs a real GPU: {given}" if given else "needs a real GPU"
         for line in self.engine.run[REAL_GPU]:

@@ -13,6 +13,7 @@ from pytest_gpucheck.api.findings import Deferred, Finding, Result, Unchecked, d
 from pytest_gpucheck.api.in_pytest import AnyCheck
 from pytest_gpucheck.engine.engine import Engine
 from pytest_gpucheck.in_pytest import markers
+from pytest_gpucheck.in_pytest.options import EXPECT_MARKER, IGNORE_MARKER
 from pytest_gpucheck.policy.policy import Judge, Policy
 from pytest_gpucheck.policy.results import merged
 from pytest_gpucheck.reporting.text import headline, one_line, render_all
@@ -70,6 +71,11 @@ class Runner:
         self.engine = engine
         self._attempt: _Attempt | None = None
 
+    def begin(self, item: pytest.Item) -> None:
+        test = Test(item.nodeid, item, self.engine.run.sources)
+        self._attempt = _Attempt(test, Judge(self.policy))
+        self.engine.begin_test(test)
+
     def check(self, cls: type[AnyCheck], start: bool) -> AnyCheck:
         check = self.engine.get(cls)
         if start and self._attempt:
@@ -79,10 +85,7 @@ class Runner:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
         __tracebackhide__ = True
-        attempt = self._attempt = _Attempt(
-            Test(item.nodeid, item, self.engine.run.sources), Judge(self.policy)
-        )
-        self.engine.begin_test(attempt.test)
+        self.begin(item)
         return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -143,8 +146,8 @@ class Runner:
     def _read_markers(self, item: pytest.Item, judge: Judge) -> list[str]:
         if self.engine.active:
             try:
-                judge.ignored = markers.read(item, markers.IGNORE, self.engine.rules)
-                judge.expected = markers.read(item, markers.EXPECT, self.engine.rules)
+                judge.ignored = markers.read(item, IGNORE_MARKER, self.engine.rules)
+                judge.expected = markers.read(item, EXPECT_MARKER, self.engine.rules)
             except BadSetting as error:
                 return [str(error)]
         return []

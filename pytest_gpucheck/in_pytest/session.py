@@ -20,29 +20,19 @@ from pytest_gpucheck.device import selection
 from pytest_gpucheck.engine import registry
 from pytest_gpucheck.engine.children.parent import follow_children
 from pytest_gpucheck.engine.engine import Engine
-from pytest_gpucheck.in_pytest import markers
 from pytest_gpucheck.in_pytest.controller import Controller
-from pytest_gpucheck.in_pytest.real_gpu import MARKER_HELP, RealGpuTests
+from pytest_gpucheck.in_pytest.options import all_settings
+from pytest_gpucheck.in_pytest.real_gpu import RealGpuTests
 from pytest_gpucheck.in_pytest.runner import Runner
 from pytest_gpucheck.in_pytest.survey import WORKER_KEY, Surveyor
 from pytest_gpucheck.instrument import build
 from pytest_gpucheck.policy.options import IGNORE, SEVERITY
 from pytest_gpucheck.policy.policy import Policy
 from pytest_gpucheck.reporting import outputs
-from pytest_gpucheck.reporting.options import SETTINGS as OF_REPORTS
 from pytest_gpucheck.settings import files, settings
 
 _ENGINE = pytest.StashKey[Engine]()
 _RUNNER = pytest.StashKey[Runner]()
-
-
-def all_settings() -> list[settings.Setting[Any]]:
-    return [*registry.settings_of_checking(), *OF_REPORTS]
-
-
-def all_markers() -> list[str]:
-    of_checks = [name + text for name, text in registry.markers().items()]
-    return [MARKER_HELP, *markers.HELP, *of_checks]
 
 
 def open_engine(config: pytest.Config, options: argparse.Namespace) -> Engine:
@@ -79,15 +69,7 @@ def open_engine(config: pytest.Config, options: argparse.Namespace) -> Engine:
     return engine
 
 
-def accept_other_spellings(config: pytest.Config, parser: pytest.Parser) -> None:
-    """Keeps pytest from calling `GPUCHECK_STRICT` unknown: `Setting.read` accepts it."""
-    keys = {setting.key for setting in all_settings()}
-    for written in files.values_of(config):
-        if written not in keys and settings.normal_key(written) in keys:
-            parser.addini(written, f"The same as {settings.normal_key(written)}.")
-
-
-def attach(config: pytest.Config) -> None:
+def attach(config: pytest.Config) -> Runner:
     # A plugin that a conftest names is loaded too late for the hook that opens the engine.
     engine = config.stash.get(_ENGINE, None) or open_engine(config, config.option)
     is_worker, directs = hasattr(config, "workerinput"), _only_directs(config.option)
@@ -103,6 +85,7 @@ def attach(config: pytest.Config) -> None:
     if not is_worker:
         device = "the devices of the remote workers" if directs else ""
         register(Controller(policy, runner, surveyor, device), "gpucheck-controller")
+    return runner
 
 
 def _only_directs(options: argparse.Namespace) -> bool:

@@ -8,7 +8,7 @@ from projects import Project
 
 from pytest_gpucheck.cli import main
 from pytest_gpucheck.engine import registry
-from pytest_gpucheck.in_pytest import session
+from pytest_gpucheck.in_pytest import options
 
 DOCS = Path(__file__).parents[2] / "docs"
 RULES = [rule for check in registry.check_classes() for rule in check.rules]
@@ -25,7 +25,7 @@ def test_configuration_lists_every_option_key_and_marker_and_no_other(tmp_path):
         *re.findall(r"^  (gpucheck\w*) \(", usage, re.MULTILINE),
         *re.findall(r"^@pytest.mark.(gpucheck\w+|no_race)", markers, re.MULTILINE),
     }
-    assert exists > {setting.key for setting in session.all_settings()}
+    assert exists > {setting.key for setting in options.all_settings()}
     rows = [line for line in (DOCS / "configuration.md").read_text().splitlines() if line.startswith("| ")]
     first_cells = " ".join("".join(row.split("|")[1:3]) for row in rows)
     assert set(re.findall(r"`(--[\w-]+|gpucheck\w*|no_race)[`=(]", first_cells)) == exists
