@@ -7,7 +7,7 @@ import pytest
 
 from pytest_gpucheck.checks.numerics.options import WATCH, from_line
 from pytest_gpucheck.checks.numerics.watch.conditions import CONDITIONS, BadWatchpoint
-from pytest_gpucheck.checks.numerics.watch.statistics import PIECE, InMemory, measure
+from pytest_gpucheck.checks.numerics.watch.statistics import PIECE, measure
 from pytest_gpucheck.checks.numerics.watch.watchpoint import Reading, Watchpoint
 
 X, BEFORE = [-2.0, 0.0, 1.0, 5.0], [-2.0, 0.0, 1.0, 3.0]
@@ -16,7 +16,7 @@ SD = math.sqrt(26 / 3)
 
 def judge(condition, values, previous=None, is_first=None, **parameters):
     watchpoint = Watchpoint("param:*", condition, parameters)
-    arrays = [None if array is None else InMemory(np.array(array)) for array in (values, previous)]
+    arrays = [None if array is None else np.array(array) for array in (values, previous)]
     return watchpoint.judge(
         Reading("param", "w", 0, 1), *arrays, previous is None if is_first is None else is_first
     )
@@ -113,7 +113,7 @@ def test_pieces_add_up_to_the_whole(seed):
     random = np.random.default_rng(seed)
     x, p = (random.normal(1e6, 1, random.integers(2 * PIECE, 3 * PIECE) if i else 1) for i in (1, 0))
     p = x + p * random.normal(0, 1e-8, x.size)
-    found = measure(InMemory(x), InMemory(p), {"epsilon": 0})
+    found = measure(x, p, {"epsilon": 0})
     expected = {
         "max": x.max(),
         "mean": x.mean(),

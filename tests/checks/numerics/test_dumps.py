@@ -96,9 +96,7 @@ def test_a_name_that_starts_another_is_not_confused_with_it(folder):
     assert not dump.read("output:Cast-op4", 0).any()
 
 
-@pytest.mark.parametrize(
-    "text", [b"\xef\xbb\xbf0\r\n1\r\n2", "0\n1\n2\n".encode("utf-16"), b'"0",\n"1",\n"2",\n']
-)
+@pytest.mark.parametrize("text", [b"\xef\xbb\xbf0\r\n1\r\n2", b'"0",\n"1",\n"2",\n'])
 def test_previous_value_is_that_of_the_previous_iteration_that_ran(tmp_path, text):
     for iteration in (0, 2):
         save(tmp_path, iteration, "Parameter.w.0.0.1.output.0.DefaultFormat", [1])

@@ -12,16 +12,21 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+import numpy as np
 from numpy.typing import NDArray
 
 from pytest_gpucheck.checks.numerics.watch import layout
 from pytest_gpucheck.checks.numerics.watch.conditions import BadWatchpoint
 from pytest_gpucheck.checks.numerics.watch.layout import BadDump, FileName
-from pytest_gpucheck.checks.numerics.watch.npy import BadFile, NpyFile
 from pytest_gpucheck.checks.numerics.watch.targets import Target, no_match
 from pytest_gpucheck.checks.numerics.watch.watchpoint import Hit, Reading, Registry, Watchpoint
 
 _MINDSPORE_EXTRAS = ("statistic.csv", "mapping.csv")
+_MAPPED_FROM = 64 << 20  # Bytes.
+_DAMAGE = {
+    "greater than file size": "truncated",
+    "Python objects": "holds pickled objects",
+}  # By NumPy's words.
 
 
 @dataclass
@@ -51,6 +56,21 @@ class _Graph:
             for name in sorted(files, key=lambda name: name.timestamp)
             for identity in (replace(name, timestamp=0), _node(name))
         }
+
+
+def _mapped(path: Path) -> NDArray[Any]:
+    if not path.is_file():  # Opening a pipe would wait for ever.
+        raise BadDump(f"{path}: not a regular file")
+    try:
+        array: NDArray[Any] = np.lib.format.open_memmap(path, "r")  # It never unpickles.
+    except OSError as error:
+        raise BadDump(f"{path}: cannot be read ({error.strerror})") from None
+    except Exception as error:  # NumPy's parser raises errors of several kinds.
+        known = (problem for words, problem in _DAMAGE.items() if words in str(error))
+        raise BadDump(f"{path}: {next(known, 'not a .npy file, or cut off within its header')}") from None
+    if array.dtype.kind not in "biufc":
+        raise BadDump(f"{path}: holds {array.dtype}, which is no tensor of numbers")
+    return array
 
 
 def _node(name: FileName) -> FileName:
@@ -127,7 +147,8 @@ class Dump:
             raise BadDump(
                 f"{target} names {len(paths)} tensors in iteration {iteration} and slot {slot}.{found}"
             )
-        return NpyFile(paths[0]).array()
+        array = _mapped(paths[0])
+        return array if array.nbytes >= _MAPPED_FROM else np.array(array)
 
     def _add(self, watchpoint: Watchpoint, id: int | None = None) -> Watchpoint:
         if watchpoint.condition.name == "is_overflow":
@@ -146,13 +167,13 @@ class Dump:
             if watchpoint.condition.compares_iterations and (
                 path := graph.previous(iteration, name, self._is_ours)
             ):
-                previous = NpyFile(path)
-        except BadFile as error:
+                previous = _mapped(path)
+        except BadDump as error:
             self._note(str(error))
         try:
-            values = NpyFile(graph.files[iteration][name])
+            values = _mapped(graph.files[iteration][name])
             return watchpoint.judge(reading, values, previous, is_first=graph.before(iteration) is None)
-        except BadFile as error:
+        except BadDump as error:
             self._note(str(error))
             return None
 

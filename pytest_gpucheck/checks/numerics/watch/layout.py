@@ -93,8 +93,7 @@ def order_file(rank_folder: Path, graph: int) -> Path:
 
 def read_order(path: Path) -> list[int]:
     """Raises OSError or ValueError."""
-    data = path.read_bytes()
-    text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+    text = path.read_text(encoding="utf-8-sig")
     return sorted({int(cell) for cell in re.split(r'[\s,;"]+', text) if cell})
 
 

@@ -19,7 +19,6 @@ from pytest_gpucheck.checks.numerics.watch import modules
 from pytest_gpucheck.checks.numerics.watch.conditions import BadWatchpoint
 from pytest_gpucheck.checks.numerics.watch.dump_writer import DumpWriter
 from pytest_gpucheck.checks.numerics.watch.report import Watch
-from pytest_gpucheck.checks.numerics.watch.statistics import InMemory
 from pytest_gpucheck.checks.numerics.watch.targets import Target, no_match
 from pytest_gpucheck.checks.numerics.watch.watchpoint import Reading, Registry
 
@@ -243,7 +242,7 @@ class Watcher:
             if watch.watchpoint.condition.name == "is_overflow" and not self.overflowed(tensor):
                 watch.watchpoint.readings += 1
             else:
-                watch.judge(reading, (root, call), InMemory(array), self._sources.user_stack)
+                watch.judge(reading, (root, call), array, self._sources.user_stack)
 
         return take
 

@@ -11,7 +11,7 @@ from pytest_gpucheck.api.findings import Evidence, Finding, Location, Result, Un
 from pytest_gpucheck.checks.numerics.watch.watchpoint import Hit, Reading, Watchpoint
 
 if TYPE_CHECKING:
-    from pytest_gpucheck.checks.numerics.watch.statistics import Values
+    from numpy.typing import NDArray
 
 _SHOWN_HITS = 8
 
@@ -25,10 +25,16 @@ class Watch:
     first_iteration: int = 0
     unmatched: list[str] = field(default_factory=list)
     _first_hit_at: tuple[Location, ...] | None = None
-    _values: dict[int, dict[Hashable, Values]] = field(default_factory=dict)  # Of two iterations at most.
+    _values: dict[int, dict[Hashable, NDArray[Any]]] = field(
+        default_factory=dict
+    )  # Of two iterations at most.
 
     def judge(
-        self, reading: Reading, source: Hashable, values: Values, stack: Callable[[], tuple[Location, ...]]
+        self,
+        reading: Reading,
+        source: Hashable,
+        values: NDArray[Any],
+        stack: Callable[[], tuple[Location, ...]],
     ) -> None:
         key, now = (source, reading.kind, reading.name, reading.slot), reading.iteration
         previous = self._values.get(now - 1, {}).pop(key, None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,34 +13,25 @@ PIECE = 1 << 18  # Elements.
 Piece = NDArray[np.float64]
 
 
-class Values(Protocol):
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    def pieces(self, like: Values | None = None) -> Iterator[NDArray[Any]]:
-        """`PIECE` elements at a time, in the same order as `like` gives them."""
-
-
-class InMemory:
-    def __init__(self, array: NDArray[Any]) -> None:
-        self.shape = array.shape
-        self._flat = array.reshape(-1)
-
-    def pieces(self, like: Values | None = None) -> Iterator[NDArray[Any]]:
-        return (self._flat[start : start + PIECE] for start in range(0, self._flat.size, PIECE))
+def _pieces(array: NDArray[Any]) -> Iterator[Piece]:
+    """In the same order whatever the layout. A mapped file is never loaded whole."""
+    flat: Any = array.reshape(-1) if array.flags.c_contiguous else array.flat
+    return (_widened(np.asarray(flat[start : start + PIECE])) for start in range(0, array.size, PIECE))
 
 
 def _widened(piece: NDArray[Any]) -> Piece:
     return np.abs(piece.astype(np.complex128)) if np.iscomplexobj(piece) else piece.astype(np.float64)
 
 
-def measure(values: Values, previous: Values | None, options: Mapping[str, float]) -> dict[str, float]:
+def measure(
+    values: NDArray[Any], previous: NDArray[Any] | None, options: Mapping[str, float]
+) -> dict[str, float]:
     """By name. A statistic that does not exist, such as the maximum of nothing, is left out."""
     totals = _Totals(options)
-    earlier = previous.pieces(like=values) if previous else None
+    earlier = None if previous is None else _pieces(previous)
     with np.errstate(all="ignore"):
-        for piece in values.pieces():
-            totals.add(_widened(piece), _widened(next(earlier)) if earlier else None)
+        for piece in _pieces(values):
+            totals.add(piece, next(earlier) if earlier else None)
     return totals.by_name(compared=previous is not None)
 
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pytest_gpucheck.checks.numerics.watch.conditions import BadWatchpoint, condition_for
 from pytest_gpucheck.checks.numerics.watch.targets import parse_targets
 
 if TYPE_CHECKING:
-    from pytest_gpucheck.checks.numerics.watch.statistics import Values
+    from numpy.typing import NDArray
 
 HOLDS_NAN, HOLDS_INF, NO_PREVIOUS = 1, 2, 4
 _ERRORS = {
@@ -102,7 +102,9 @@ class Watchpoint:
             given[name] = None if value == "none" else value
         return cls(target, condition, given)
 
-    def judge(self, reading: Reading, values: Values, previous: Values | None, is_first: bool) -> Hit | None:
+    def judge(
+        self, reading: Reading, values: NDArray[Any], previous: NDArray[Any] | None, is_first: bool
+    ) -> Hit | None:
         """`is_first`: there has been no earlier iteration, so that it is normal to have no `previous`."""
         from pytest_gpucheck.checks.numerics.watch.statistics import measure  # NumPy is slow to import.
 
@@ -110,10 +112,10 @@ class Watchpoint:
         if condition.compares_iterations if is_first else condition.name == "init":
             return None
         self.readings += 1
-        if not condition.compares_iterations or (previous and previous.shape != values.shape):
+        if not condition.compares_iterations or (previous is not None and previous.shape != values.shape):
             previous = None
         statistics = measure(values, previous, self._options)
-        error_code = NO_PREVIOUS if condition.compares_iterations and not previous else 0
+        error_code = NO_PREVIOUS if condition.compares_iterations and previous is None else 0
         if not condition.looks_for_non_finite:
             error_code |= HOLDS_NAN * bool(statistics["nan_count"]) | HOLDS_INF * bool(
                 statistics["inf_count"]
