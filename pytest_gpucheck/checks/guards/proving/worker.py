@@ -1,12 +1,11 @@
-"""The process that runs Z3: it reads a problem a line, and writes a verdict a line."""
+"""The process that runs Z3: it answers each problem with a verdict."""
 
 from __future__ import annotations
 
 import contextlib
-import json
 import resource
 import signal
-import sys
+from multiprocessing.connection import Connection
 
 from pytest_gpucheck.checks.guards.obligation import Problem, Verdict
 from pytest_gpucheck.checks.guards.proving.budget import hard_limit
@@ -16,8 +15,9 @@ def serve(most_bytes: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is pytest's, which then ends this process.
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    for line in sys.stdin:
-        seconds, problem = json.loads(line)
+    pipe = Connection(0)
+    while True:  # Until the pipe is closed, which raises.
+        seconds, problem = pipe.recv()
         try:
             from pytest_gpucheck.checks.guards.proving.prover import decide
 
@@ -28,7 +28,7 @@ def serve(most_bytes: int) -> None:
         except Exception as error:
             verdict, healthy = Verdict("undecided", reason=_describe(error)), False
         signal.setitimer(signal.ITIMER_PROF, 0)
-        print(json.dumps([verdict, healthy]), flush=True)
+        pipe.send((verdict, healthy))
 
 
 def _describe(error: Exception) -> str:
