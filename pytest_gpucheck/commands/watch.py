@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import argparse
 import sys
+from itertools import chain
 
 from pytest_gpucheck.api.wording import counted
+from pytest_gpucheck.reporting.text import one_line
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,13 +36,14 @@ def main(arguments: argparse.Namespace) -> int:
             Watchpoint.parse([arguments.target, arguments.condition, *arguments.parameters])
         )
         hits = dump.check(arguments.iteration)
-    except (BadDump, BadWatchpoint) as error:
-        print(f"gpucheck watch: {error}", file=sys.stderr)
+    except (BadDump, BadWatchpoint, OSError) as error:
+        print(*map(one_line, f"gpucheck watch: {error}".split("\n")), sep="\n", file=sys.stderr)
         return 2
-    for test in dict.fromkeys(hit.test for hit in hits):
-        print(test, *(f"  {hit}" for hit in hits if hit.test == test), sep="\n")
-    for problem in dump.problems:
-        print(f"not checked: {problem}")
+    by_test: dict[str, list[str]] = {}
+    for hit in hits:
+        by_test.setdefault(hit.test, [hit.test]).append(f"  {hit}")
+    for line in chain(*by_test.values(), (f"not checked: {problem}" for problem in dump.problems)):
+        print(one_line(line))
     unjudged = sum(bool(hit.error_code) for hit in hits)
     totals = [f"{counted(len(hits) - unjudged, 'hit')} in {counted(watchpoint.readings, 'tensor')}"]
     if unjudged:

@@ -1,5 +1,6 @@
 """Watchpoints on dumps: the scenarios of MindSpore's offline debugger, damaged files, and the command."""
 
+import os
 import subprocess
 import sys
 import tracemalloc
@@ -9,6 +10,8 @@ import numpy as np
 import pytest
 
 from pytest_gpucheck import Dump
+from pytest_gpucheck.checks.numerics.watch.dump_writer import DumpWriter
+from pytest_gpucheck.checks.numerics.watch.watchpoint import Reading
 from pytest_gpucheck.cli import main
 
 CONV = "input:Default/network-WithLossCell/_backbone-AlexNet/conv1-Conv2d/Conv2D-op369"
@@ -207,3 +210,45 @@ def test_command_needs_no_torch():
     command = [sys.executable, "-c", program, "watch", folder, "grad:*", "has_nan", "--iteration", "1"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "0 hits in 1 tensor\n")
+
+
+def test_arguments_are_passed_over_constants_are_checked_and_other_folders_named(tmp_path):
+    path = save(tmp_path, 3, "Parameter.weight.0.0.2.output.0.DefaultFormat", [])
+    path.with_name("MatMul.MatMul-op1.json").write_text('{"transpose_a": "False"}')
+    save(tmp_path, "constants", "Parameter.data-1.0.0.1.output.0.DefaultFormat", np.nan)
+    other = save(tmp_path, "later", "Parameter.weight.0.0.3.output.0.DefaultFormat", [np.nan]).parent
+    dump = Dump(tmp_path)
+    dump.add("param:*", "has_nan")
+    assert [(hit.name, hit.iteration) for hit in dump.check()] == [("data-1", 3)]
+    assert dump.problems == [f"{other}: not named like a graph or an iteration"]
+
+
+def test_command_prints_names_as_text(tmp_path, capsys):
+    save(tmp_path, 0, "Op.%1B[2J%0A::error::.0.0.1.output.0.DefaultFormat", [1])
+    assert main(["watch", str(tmp_path), "output:*", "max_gt", "param=0"]) == 1
+    assert "\n  output:\\x1b[2J\\n::error:: in iteration 0 hits" in capsys.readouterr().out
+
+
+def test_files_past_their_limits_are_not_read(folder, capsys):
+    (order,) = folder.glob("rank_0/execution_order/*")
+    os.truncate(order, 3 << 30)
+    assert "larger than the limit of 64 MiB" in Dump(folder).problems[0]
+    order.rename(folder / "gpucheck-dump.json")
+    assert main(["watch", str(folder), CONV, "has_nan"]) == 2
+    assert "larger than the limit of 1 MiB" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["x" * 300, "loop"], ids=["long", "loop"])
+def test_command_refuses_what_is_no_folder(tmp_path, capsys, name):
+    (tmp_path / "loop").symlink_to("loop")
+    assert main(["watch", str(tmp_path / name), CONV, "has_nan"]) == 2
+    assert "is not a folder" in capsys.readouterr().err
+
+
+def test_tests_share_one_list_of_iterations(tmp_path):
+    for test, iterations in (("short", range(3)), ("long", range(0, 121, 2)), ("late", [5])):
+        writer = DumpWriter(tmp_path, [], test)
+        for iteration in iterations:
+            writer.write(Reading("param", "w", 0, iteration), 0, 0, np.ones(1), "float64")
+    (order,) = tmp_path.glob("rank_0/execution_order/*")
+    assert order.read_text().split() == list(map(str, range(121)))

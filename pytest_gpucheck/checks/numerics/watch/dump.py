@@ -85,9 +85,10 @@ class Dump:
 
     def __init__(self, folder: str | os.PathLike[str], *, test: str = "") -> None:
         self.problems: list[str] = []
+        self._noted: set[str] = set()
         self._folder = Path(folder)
         self._watchpoints = Registry()
-        if not self._folder.is_dir():
+        if not os.path.isdir(self._folder):  # noqa: PTH112  # Path.is_dir raises for a name that is too long.
             raise BadDump(f"{folder} is not a folder.")
         self._is_ours = layout.has_our_version(self._folder)
         self._graphs = [graph for graph in self._find_graphs(test) if graph.files]
@@ -185,21 +186,24 @@ class Dump:
 
     def _find_graphs(self, test: str) -> Iterator[_Graph]:
         for rank, rank_folder in self._numbered(self._folder, "rank_"):
-            for net in self._entries(rank_folder):
-                if not net.is_dir() or not (
-                    test in unquote(net.name) or layout.folder_of_test(test) == net.name
-                ):
+            for net in filter(os.path.isdir, self._entries(rank_folder)):
+                if not (test in unquote(net.name) or layout.folder_of_test(test) == net.name):
                     continue
                 for number, folder in self._numbered(net):
                     files = {iteration: self._files(path) for iteration, path in self._numbered(folder)}
+                    if (folder / layout.CONSTANTS).is_dir():  # They count once, in the first iteration.
+                        files.setdefault(min(files, default=0), {}).update(
+                            self._files(folder / layout.CONSTANTS)
+                        )
                     order = {*self._order(layout.order_file(rank_folder, number)), *files}
                     yield _Graph(rank, unquote(net.name), sorted(order), files)
 
     def _order(self, path: Path) -> list[int]:
         try:
             return layout.read_order(path) if path.exists() else []
-        except (OSError, ValueError):
-            self._note(f"{path}: not a list of iterations, so the order of the folders is used")
+        except (OSError, ValueError) as error:
+            problem = error if isinstance(error, BadDump) else f"{path}: not a list of iterations"
+            self._note(f"{problem}, so the order of the folders is used")
             return []
 
     def _files(self, folder: Path) -> dict[FileName, Path]:
@@ -209,13 +213,18 @@ class Dump:
                 files[name] = path
             elif re.fullmatch(r"[^.]+\..+(\.\d+){3}", path.name):
                 self._note(f"{path}: MindSpore's raw async format; convert it to .npy with msaccucmp.py")
-            elif path.name not in _MINDSPORE_EXTRAS:
+            elif path.name not in _MINDSPORE_EXTRAS and path.suffix != ".json":  # An operator's arguments.
                 self._note(f"{path}: not named like a dumped tensor")
         return files
 
     def _numbered(self, folder: Path, prefix: str = "") -> list[tuple[int, Path]]:
-        matches = ((re.fullmatch(prefix + "([0-9]+)", path.name), path) for path in self._entries(folder))
-        return sorted((int(match[1]), path) for match, path in matches if match and path.is_dir())
+        found = []
+        for path in filter(os.path.isdir, self._entries(folder)):
+            if match := re.fullmatch(prefix + "([0-9]+)", path.name):
+                found.append((int(match[1]), path))
+            elif not prefix and path.name != layout.CONSTANTS:
+                self._note(f"{path}: not named like a graph or an iteration")
+        return sorted(found)
 
     def _entries(self, folder: Path) -> list[Path]:
         try:
@@ -225,7 +234,8 @@ class Dump:
             return []
 
     def _note(self, problem: str) -> None:
-        if problem not in self.problems:
+        if problem not in self._noted:
+            self._noted.add(problem)
             self.problems.append(problem)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,6 +19,7 @@ from pytest_gpucheck.checks.numerics.watch.targets import Target
 from pytest_gpucheck.checks.numerics.watch.watchpoint import Reading
 
 _LOCK = ".gpucheck-dump.lock"  # Parallel workers share the version file and the list of iterations.
+_TAIL_BYTES = 32
 
 
 def prepare(folder: Path) -> None:
@@ -63,13 +65,10 @@ class DumpWriter:
         """All tests share the list. Each counts from 0, so the longest run covers the others."""
         path = layout.order_file(rank_folder, 0)
         path.parent.mkdir(exist_ok=True)
-        with FileLock(self._folder / _LOCK):
-            try:
-                listed = len(layout.read_order(path))
-            except (OSError, ValueError):
-                listed = 0
-            if listed <= last:
-                write_atomically(path, "".join(f"{iteration}\n" for iteration in range(last + 1)))
+        with FileLock(self._folder / _LOCK), path.open("a+b") as file:
+            file.seek(max(0, file.tell() - _TAIL_BYTES))  # Reading it all would take quadratic time.
+            highest = int([b"-1", *re.findall(rb"\d+", file.read())][-1])
+            file.write(b"".join(b"%d\n" % iteration for iteration in range(highest + 1, last + 1)))
 
 
 def _remove_earlier_run(graph_folder: Path) -> None:

@@ -19,6 +19,7 @@ from pytest_gpucheck.checks.numerics.watch.targets import Target
 VERSION = 1
 VERSION_FILE = "gpucheck-dump.json"
 ORDER_FOLDER = "execution_order"
+CONSTANTS = "constants"  # Beside the iterations, in MindSpore's dumps.
 TYPES = {"param": "Parameter", "grad": "Gradient", "buffer": "Buffer", "input": "Module", "output": "Module"}
 _KINDS = {"Parameter": "param", "Gradient": "grad", "Buffer": "buffer"}
 # NAME may hold dots, and takes all that the fields to its right leave.
@@ -26,6 +27,7 @@ _FILE_NAME = re.compile(
     r"([^.]+)\.(.*)\.(\d+)\.(\d+)\.(\d+)\w*\.(input|output)\.(\d+)\.[^.]+(?:\.[^.]+)?\.npy"
 )
 _LONGEST_FOLDER = 200
+_MOST_VERSION_BYTES, _MOST_ORDER_BYTES = 1 << 20, 64 << 20
 
 
 class BadDump(ValueError):
@@ -91,9 +93,17 @@ def order_file(rank_folder: Path, graph: int) -> Path:
     return rank_folder / ORDER_FOLDER / f"ms_global_execution_order_graph_{graph}.csv"
 
 
+def _read(path: Path, most_bytes: int) -> str:
+    if not path.is_file():  # Opening a pipe would wait for ever.
+        raise BadDump(f"{path}: not a regular file")
+    if path.stat().st_size > most_bytes:
+        raise BadDump(f"{path}: larger than the limit of {most_bytes >> 20} MiB")
+    return path.read_text(encoding="utf-8-sig")
+
+
 def read_order(path: Path) -> list[int]:
     """Raises OSError or ValueError."""
-    text = path.read_text(encoding="utf-8-sig")
+    text = _read(path, _MOST_ORDER_BYTES)
     return sorted({int(cell) for cell in re.split(r'[\s,;"]+', text) if cell})
 
 
@@ -103,8 +113,10 @@ def has_our_version(folder: Path) -> bool:
     if not path.exists():
         return False
     try:
-        version = int(json.loads(path.read_bytes())["version"])
-    except (OSError, ValueError, KeyError, TypeError):
+        version = int(json.loads(_read(path, _MOST_VERSION_BYTES))["version"])
+    except BadDump:
+        raise
+    except (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError):
         raise BadDump(f'{path} is damaged: it should hold {{"version": {VERSION}}}.') from None
     if version > VERSION:
         raise BadDump(f"{path} has version {version}, and this gpucheck reads up to {VERSION}. Upgrade it.")
