@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable
 from subprocess import CalledProcessError
+from traceback import walk_tb
 
 _PREFIX = "gpucheck's simulated GPU does not support "
 _RAW_CUDA = "code that calls CUDA itself, such as a compiled extension"
@@ -61,17 +62,38 @@ def take() -> list[str]:
 
 
 def behind(error: BaseException | None) -> str | None:
-    """The message of the gap that caused `error`. It goes by text, which survives threads and processes."""
+    """The message of the gap that caused `error`. It goes by text, which survives threads and processes.
+
+    A failed assertion is the test's own, whatever it quotes. So is an error that was merely raised while a gap
+    was being handled, as in a fallback.
+    """
     seen = set()
-    while error is not None and id(error) not in seen:
+    while isinstance(error, Exception) and id(error) not in seen:
         seen.add(id(error))
         if isinstance(error, CalledProcessError | FileNotFoundError) and "nvidia-smi" in str(error):
             return message("this use of nvidia-smi")
-        for text in error.args:
-            if isinstance(text, str) and (match := re.search(re.escape(_PREFIX) + ".*", text)):
-                return match[0]
-            for symptom, feature in _SYMPTOMS.items():
-                if isinstance(text, str) and re.search(symptom, text):
-                    return message(feature)
-        error = error.__cause__ or error.__context__
+        if not isinstance(error, AssertionError):
+            for text in error.args:
+                if isinstance(text, str) and (gap := _named_in(text)):
+                    return gap
+        error = error.__cause__ or (error.__context__ if _expected_another_error(error) else None)
     return None
+
+
+def _named_in(text: str) -> str | None:
+    text = text.rpartition("During handling of the above exception")[2]  # It may be a child's traceback.
+    if re.search(r"^AssertionError\b", text, re.MULTILINE):
+        return None
+    if match := re.search(re.escape(_PREFIX) + ".*", text):
+        return match[0]
+    return next(
+        (message(feature) for symptom, feature in _SYMPTOMS.items() if re.search(symptom, text)), None
+    )
+
+
+def _expected_another_error(error: Exception) -> bool:
+    """`pytest.raises` and `assertRaisesRegex` have then caught the gap, and found the wrong words in it."""
+    innermost = [
+        (frame.f_globals.get("__name__"), frame.f_code.co_name) for frame, _ in walk_tb(error.__traceback__)
+    ][-2:]
+    return ("_pytest.raises", "__exit__") in innermost or ("unittest.case", "__exit__") in innermost
