@@ -71,7 +71,7 @@ class Walk:
                 self._next = self._held_by(groups)
         return found
 
-    def path_to(self, value: Any) -> tuple[Any, str]:
+    def path_to(self, value: Any, source: str) -> tuple[Any, str]:
         """The root that leads to a value, and the attributes and items on the way."""
         path = [value]
         depth = next(i for i, level in enumerate(self._levels) if id(value) in map(id, level))
@@ -80,7 +80,7 @@ class Walk:
                 if not (holders := self._holders_among(level, path[0])):
                     break
                 path.insert(0, holders[0])
-            return path[0], spell(path)
+            return path[0], spell(path, source)
 
     def _holders_among(self, values: list[Any], held: Any) -> list[Any]:
         """At most one, found by halving."""
@@ -172,6 +172,7 @@ class Holders:
             value = self.tensors[address]
             return int((value.untyped_storage() if isinstance(value, torch.Tensor) else value).nbytes())
 
-    def name(self, address: int) -> str:
-        root, path = self._walk.path_to(self.tensors[address])
+    def name(self, address: int, source: str) -> str:
+        """`source` is as for `spell`."""
+        root, path = self._walk.path_to(self.tensors[address], source)
         return self._names.get(id(root), f"a {type(root).__name__}") + path

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import linecache
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -125,7 +126,9 @@ class Memory:
         large = [line for line, size in sizes.most_common() if size >= self._threshold]
         for line in large or [sizes.most_common(1)[0][0]]:
             group, size = by_line[line], sizes[line]
-            holder, device = holders.name(group[0].address), f"cuda:{group[0].device}"
+            files = {str(self._sources.root / at.path) for at in (*stacks[group[0].site], test)}
+            source = "".join(text for file in files for text in linecache.getlines(file))
+            holder, device = holders.name(group[0].address, source), f"cuda:{group[0].device}"
             count = f", in {len(group)} blocks," if len(group) > 1 else ""
             evidence = [Evidence(f"{size_text(size)}{count} allocated at", stacks[group[0].site])]
             evidence.append(Evidence(f"Still held by {holder}"))

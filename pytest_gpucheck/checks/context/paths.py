@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections import deque
 from collections.abc import Mapping, Sequence
+from itertools import repeat
 from types import FunctionType
 from typing import Any, cast
 
@@ -11,16 +13,22 @@ import torch
 
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 _MOST_STEPS = 6
+_NAME = re.compile(r"[^\W\d]\w*|\d{1,3}")  # As code would have it, or a position in a Sequential.
 
 
-def spell(chain: Sequence[Any]) -> str:
-    """Each object holds the next. Steps that have no spelling are left out."""
-    steps = [step for step in map(_step, chain, chain[1:], [None, *chain]) if step]
+def spell(chain: Sequence[Any], source: str) -> str:
+    """Each object holds the next. Steps that have no spelling are left out.
+
+    A key may be the program's data, such as a token, so it is shown only if `source` has it as a literal.
+    """
+    tables = [issubclass(type(one), torch.nn.ModuleDict | torch.nn.ParameterDict) for one in chain]
+    keyed = [any(tables[max(0, index - 2) : index + 1]) for index in range(len(chain))]
+    steps = [step for step in map(_step, chain, chain[1:], [None, *chain], keyed, repeat(source)) if step]
     return "".join(steps if len(steps) <= _MOST_STEPS else [*steps[: _MOST_STEPS - 1], " ..."])
 
 
-def _step(holder: Any, value: Any, outer: Any) -> str:
-    """From `holder` to `value`. `outer` holds `holder`."""
+def _step(holder: Any, value: Any, outer: Any, keyed: bool, source: str) -> str:
+    """From `holder` to `value`. `outer` holds `holder`. `keyed`: a module's dictionary is just before."""
     kind = type(holder)
     if issubclass(kind, dict):
         key = next((key for key, item in dict.items(holder) if item is value), None)
@@ -30,9 +38,10 @@ def _step(holder: Any, value: Any, outer: Any) -> str:
             return _attribute_step(key)
         # Since Python 3.13 an object may hold its attributes with no dictionary in between.
         names = outer if type(outer) is dict else _attributes(outer)
+        is_literal = type(key) is str and (f"'{key}'" in source or f'"{key}"' in source)
         if any(names.get(name) is holder for name in _MODULE_TABLES):
-            return f".{key}"
-        return f"[{key!r:.30}]" if type(key) in (str, int) else "[...]"
+            return _attribute_step(key) if is_literal or not keyed else "[...]"
+        return f"[{key!r:.30}]" if is_literal else "[...]"
     if kind in (list, deque):
         return f"[{next(index for index, item in enumerate(holder) if item is value)}]"
     if kind is FunctionType and type(value) is tuple:
@@ -53,5 +62,7 @@ def _attributes(value: Any) -> Mapping[Any, Any]:
         return {}
 
 
-def _attribute_step(name: str) -> str:
+def _attribute_step(name: object) -> str:
+    if not (isinstance(name, str) and _NAME.fullmatch(name)):
+        return "[...]"
     return "" if name in _MODULE_TABLES else f".{name}"

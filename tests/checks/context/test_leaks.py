@@ -34,6 +34,8 @@ def test_leaks_are_warnings(outcome):
         ("test_bug_loss_history_keeps_the_graph", "test_context_holders.HISTORY[0].grad_fn"),
         ("test_bug_mutable_default_argument", "test_context_holders.remember (a default argument)[0]"),
         ("test_bug_function_fixture_registers_its_model", "REGISTRY['model'].weight"),
+        ("test_bug_cache_whose_keys_are_data", "test_context_holders.CLIENTS[...][...]"),
+        ("test_bug_modules_whose_keys_are_data", "test_context_holders.TENANTS[...].weight"),
     ],
 )
 def test_holder_is_named(outcome, test, holder):

@@ -185,3 +185,14 @@ class TestHeldByPytestAlone:
         self.batch = torch.ones(1 << 19, device="cuda")
         collections.append(gc.get_stats()[-1]["collections"])
         assert turn == 0 or collections[-1] == collections[-2]
+
+
+CLIENTS, TENANTS = {}, torch.nn.ModuleDict()
+
+
+def test_bug_cache_whose_keys_are_data():
+    CLIENTS["secret".upper()] = {4711: torch.zeros(1 << 20, device="cuda")}  # expect: memory-leak
+
+
+def test_bug_modules_whose_keys_are_data():
+    TENANTS["secret".upper()] = torch.nn.Linear(1024, 1024, device="cuda")  # expect: memory-leak
