@@ -64,8 +64,8 @@ def take() -> list[str]:
 def behind(error: BaseException | None) -> str | None:
     """The message of the gap that caused `error`. It goes by text, which survives threads and processes.
 
-    A failed assertion is the test's own, whatever it quotes. So is an error that was merely raised while a gap
-    was being handled, as in a fallback.
+    A failed assertion is the test's own, whatever it quotes. So is an error that was merely raised while a
+    gap was being handled, as in a fallback.
     """
     seen = set()
     while isinstance(error, Exception) and id(error) not in seen:

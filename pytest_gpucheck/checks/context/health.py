@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import re
 import sys
 import warnings
@@ -16,6 +15,7 @@ import torch
 from pytest_gpucheck.checks.context.changes import Site
 from pytest_gpucheck.checks.context.recorder import site_of
 from pytest_gpucheck.instrument.dynamo import never_compiled
+from pytest_gpucheck.instrument.patches import Patches
 
 _C: Any = torch._C
 _CUDA_ERROR = re.compile(r"CUDA error|CUDA driver error|CUBLAS_STATUS|CUDNN_STATUS|cuDNN error|graph capture")
@@ -48,21 +48,10 @@ class Health:
         self._unheard = unheard
         self._captures: list[Capture] = []
 
-    @contextlib.contextmanager
-    def following_captures(self) -> Iterator[None]:
-        with contextlib.ExitStack() as undo:
-            for graph_class in filter(
-                None, (torch.cuda.CUDAGraph, getattr(torch.accelerator, "Graph", None))
-            ):
-                for name, after in (
-                    ("capture_begin", self._began),
-                    ("capture_end", self._ended),
-                    ("capture_end_pre", self._ended),
-                ):
-                    if method := vars(graph_class).get(name):
-                        setattr(graph_class, name, _followed_by(method, after))
-                        undo.callback(setattr, graph_class, name, method)
-            yield
+    def follow_captures(self, patches: Patches) -> None:
+        for graph_class in filter(None, (torch.cuda.CUDAGraph, getattr(torch.accelerator, "Graph", None))):
+            for name in vars(graph_class).keys() & {"capture_begin", "capture_end", "capture_end_pre"}:
+                patches.wrap(graph_class, name, _followed_by(self._ended if "end" in name else self._began))
 
     def open_captures(self) -> list[Capture]:
         self._captures = [capture for capture in self._captures if self._is_open(capture)]
@@ -144,9 +133,8 @@ def _set_stream(stream: tuple[int, int, int]) -> None:
     _C._cuda_setStream(stream_id=stream[0], device_index=stream[1], device_type=stream[2])
 
 
-def _followed_by(method: Callable[..., Any], after: Callable[[Any, bool], None]) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def followed(graph: Any, *arguments: Any, **named: Any) -> Any:
+def _followed_by(after: Callable[[Any, bool], None]) -> Callable[..., Any]:
+    def followed(method: Any, graph: Any, *arguments: Any, **named: Any) -> Any:
         __tracebackhide__ = True
         worked = False
         try:
@@ -157,4 +145,5 @@ def _followed_by(method: Callable[..., Any], after: Callable[[Any, bool], None])
             with contextlib.suppress(RuntimeError):
                 after(graph, worked)
 
-    return never_compiled(followed, callees=True)
+    never_compiled(after.__func__, callees=True)  # type: ignore[attr-defined]
+    return followed

@@ -21,6 +21,7 @@ from pytest_gpucheck.checks.context.recorder import Recorder
 from pytest_gpucheck.checks.context.switches import all_switches
 from pytest_gpucheck.device.feed import subscribe
 from pytest_gpucheck.device.observer import Observer
+from pytest_gpucheck.instrument.patches import Patches
 
 if TYPE_CHECKING:
     import pytest
@@ -51,7 +52,7 @@ class Inspector:
         self._health = self._memory = self._tap = None
         if devices:
             self._health = Health(devices, self._recorder.unheard)
-            undo.enter_context(self._health.following_captures())
+            self._health.follow_captures(undo.enter_context(Patches()))
             self._tap = undo.enter_context(subscribe(check, Observer())).tap
             self._memory = Memory(self._tap, run.sources, run[options.THRESHOLD])
         self._test: Test | None = None

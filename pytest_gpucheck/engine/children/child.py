@@ -18,9 +18,9 @@ from pytest_gpucheck.api.check import CannotStart, Check, Run, Test
 from pytest_gpucheck.api.findings import Result, Unchecked
 from pytest_gpucheck.device import gaps, selection
 from pytest_gpucheck.engine.children import journal, launching, names
-from pytest_gpucheck.engine.children.launching import wrapped
 from pytest_gpucheck.engine.engine import Engine
 from pytest_gpucheck.instrument.imports import ImportWatcher
+from pytest_gpucheck.instrument.patches import Patches
 from pytest_gpucheck.settings.settings import CHECKS, DEVICE, ENABLED
 
 _POLL_MILLISECONDS = 200  # Findings older than this survive a crash.
@@ -141,7 +141,7 @@ class Child:
         self._folder = folder
         self._pid = os.getpid()
         self._lock = threading.RLock()
-        self._patches = contextlib.ExitStack()
+        self._patches = Patches()
         self._engine: Engine | None = None
         self._writer: journal.Writer | None = None
         self._rank: int | None = None
@@ -218,16 +218,13 @@ class Child:
                 self._write([Unchecked(_STOPPED + gap)])
 
     def _after(self, owner: Any, name: str, action: Callable[..., object]) -> None:
-        from pytest_gpucheck.instrument.dynamo import never_compiled
-
-        @never_compiled
         def around(original: Any, *args: Any) -> Any:
             __tracebackhide__ = True
             result = original(*args)
             action(*args)
             return result
 
-        self._patches.enter_context(wrapped(owner, name, around))
+        self._patches.wrap(owner, name, around)
 
     def _watch_torch(self) -> None:
         import torch
@@ -267,11 +264,11 @@ class Child:
         atexit.register(self.end)
         self._patches.callback(atexit.unregister, self.end)
         for name in ("_exit", "execv", "execve"):
-            self._patches.enter_context(wrapped(os, name, leave))
-        self._patches.enter_context(wrapped(process.BaseProcess, "run", run))
+            self._patches.wrap(os, name, leave)
+        self._patches.wrap(process.BaseProcess, "run", run)
         # This is how a pool's worker answers, and it may be terminated or left waiting right after.
         for name in ("send", "send_bytes"):
-            self._patches.enter_context(wrapped(connection._ConnectionBase, name, send))
+            self._patches.wrap(connection._ConnectionBase, name, send)
 
     def _listen(self) -> None:
         """A thread only now, since until the GPU is used a process may want to fork, or to stay small."""

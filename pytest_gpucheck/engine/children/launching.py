@@ -3,37 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from pytest_gpucheck.engine.children import isolated, journal
+from pytest_gpucheck.instrument.patches import Patches
 
 VARIABLE = "GPUCHECK_CHILDREN"
 _STARTUP = str(Path(__file__).with_name("startup"))
 _PYTHON_PROGRAMS = ("python", "torchrun", "pytest", "accelerate", "deepspeed")
-
-
-@contextlib.contextmanager
-def wrapped(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]:
-    """`around` is called with the original, then the caller's arguments."""
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        return around(original, *args, **kwargs)
-
-    setattr(owner, name, wrapper)
-    try:
-        yield
-    finally:
-        if getattr(owner, name) is wrapper:
-            setattr(owner, name, original)
 
 
 def _other_entries(env: Mapping[Any, Any]) -> list[str]:
@@ -98,10 +80,8 @@ def children_report_to(folder: Path) -> Iterator[None]:
                 journal.release(folder, [process.pid])
         original(process)
 
-    with (
-        _environment(_variables(os.environ, folder)),
-        wrapped(subprocess.Popen, "__init__", popen),
-        wrapped(multiprocessing.util, "spawnv_passfds", spawn),
-        wrapped(multiprocessing.process.BaseProcess, "terminate", terminate),
-    ):
+    with _environment(_variables(os.environ, folder)), Patches() as patches:
+        patches.wrap(subprocess.Popen, "__init__", popen)
+        patches.wrap(multiprocessing.util, "spawnv_passfds", spawn)
+        patches.wrap(multiprocessing.process.BaseProcess, "terminate", terminate)
         yield

@@ -8,7 +8,6 @@ import sys
 from multiprocessing.connection import Pipe
 from pathlib import Path
 
-import pytest_gpucheck
 from pytest_gpucheck.checks.guards.obligation import Problem, Verdict
 from pytest_gpucheck.checks.guards.proving.budget import TOO_SLOW, hard_limit
 
@@ -55,7 +54,7 @@ class ProverProcess:
 
     def _start(self) -> subprocess.Popen[bytes]:
         # -S: start-up hooks, such as coverage's, have no business here. The path is given instead.
-        path = [*filter(None, sys.path), str(Path(pytest_gpucheck.__file__).parents[1])]
+        path = [*filter(None, sys.path), str(Path(__file__).parents[4])]
         self._pipe, theirs = Pipe()
         with theirs:
             self.child = subprocess.Popen(

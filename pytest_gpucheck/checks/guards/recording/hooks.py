@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import sys
 import weakref
@@ -19,6 +18,7 @@ from pytest_gpucheck.checks.guards.recording import compiled, exported, places
 from pytest_gpucheck.checks.guards.recording.trace import SHADOW, SYMBOLIC, Trace
 from pytest_gpucheck.checks.guards.terms import MATH_FUNCTIONS, Unsupported
 from pytest_gpucheck.instrument.dynamo import never_compiled
+from pytest_gpucheck.instrument.patches import Patches
 
 # What each method of SymNode means.
 _BINARY = {
@@ -62,12 +62,12 @@ class Hooks:
         self._deliver = deliver
         self._complain = complain
         self._traces: weakref.WeakKeyDictionary[Any, Trace] = weakref.WeakKeyDictionary()
-        self._undo = contextlib.ExitStack()
+        self._patches = Patches()
         self._shapes: Any = None
         self._latest: tuple[Any, Trace | None] = None, None
 
     def close(self) -> None:
-        self._undo.close()
+        self._patches.close()
 
     def watch_shapes(self, shapes: Any) -> None:
         self._shapes = shapes
@@ -91,7 +91,7 @@ class Hooks:
         self._after(shapes, "_static_eval_sym_bool", self._known_statically)
         for method in ("maybe_as_int", "maybe_as_float", "maybe_as_bool"):
             self._after_if_known(method)
-        self._replace(FakeTensorMode, "dispatch", places.sharing_one_place(FakeTensorMode.dispatch))
+        self._patches.replace(FakeTensorMode, "dispatch", places.sharing_one_place(FakeTensorMode.dispatch))
 
     def watch_graphs(self, output_graph: Any) -> None:
         original = output_graph.OutputGraph.call_user_compiler
@@ -107,7 +107,7 @@ class Hooks:
                 self._complain(_describe(error))
             return original(graph, module, *args, **kwargs)
 
-        self._replace(output_graph.OutputGraph, "call_user_compiler", call_user_compiler)
+        self._patches.replace(output_graph.OutputGraph, "call_user_compiler", call_user_compiler)
 
     def watch_guards(self, guards: Any) -> None:
         self._after(guards.CheckFunctionManager, "compile_check_fn", self._compiled)
@@ -119,11 +119,6 @@ class Hooks:
         for method in ("statically_known_true", "expect_true"):
             self._after(sizevars.SizeVarAllocator, method, self._inductor_knew)
         self._after(sizevars.SizeVarAllocator, "evaluate_expr", self._inductor_evaluated)
-
-    def _replace(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-        original = getattr(owner, name)
-        setattr(owner, name, functools.wraps(original)(never_compiled(wrapper)))
-        self._undo.callback(setattr, owner, name, original)
 
     def _after(self, owner: Any, name: str, observe: Callable[..., Any]) -> None:
         """Calls `observe(result, *arguments)` afterwards. What it returns, if anything, is the result."""
@@ -139,7 +134,7 @@ class Hooks:
                 return result
             return result if replacement is None else replacement
 
-        self._replace(owner, name, wrapper)
+        self._patches.replace(owner, name, wrapper)
 
     # The next three run tens of thousands of times in a compile, mostly for what they have seen before.
     # They then make no call of their own.
@@ -172,7 +167,7 @@ class Hooks:
                 self._complain(_describe(error))
             return result
 
-        self._replace(SymNode, name, wrapper)
+        self._patches.replace(SymNode, name, wrapper)
 
     def _after_decision(self, owner: Any, name: str, node_at: int, observe: Callable[..., None]) -> None:
         original = getattr(owner, name)
@@ -188,7 +183,7 @@ class Hooks:
                 self._complain(_describe(error))
             return outcome
 
-        self._replace(owner, name, wrapper)
+        self._patches.replace(owner, name, wrapper)
 
     def _after_if_known(self, name: str) -> None:
         original = getattr(SymNode, name)
@@ -204,7 +199,7 @@ class Hooks:
                     self._complain(_describe(error))
             return result
 
-        self._replace(SymNode, name, wrapper)
+        self._patches.replace(SymNode, name, wrapper)
 
     def _trace(self, env: Any) -> Trace:
         latest_env, trace = self._latest

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,9 +15,8 @@ from pytest_gpucheck.checks.numerics.births.calls import Call, Operand
 from pytest_gpucheck.checks.numerics.births.ledger import Birth, Ledger
 from pytest_gpucheck.checks.numerics.births.places import Places, is_made_by_grad_scaler
 from pytest_gpucheck.checks.numerics.births.wording import Place
-from pytest_gpucheck.instrument.dynamo import never_compiled
+from pytest_gpucheck.instrument.patches import Patches
 
-_autograd: Any = torch.autograd
 _AccumulateGrad: Any = vars(torch._C._functions)["AccumulateGrad"]
 Guard = Callable[..., Any]  # Calls a function, and keeps its faults from the test.
 
@@ -44,12 +42,9 @@ class Backward:
         self._guard = guard
         self._passes: list[Pass] = []
 
-    @contextlib.contextmanager
-    def watching(self, ledger: Ledger) -> Iterator[None]:
-        run = _autograd._engine_run_backward
-
+    def watch(self, ledger: Ledger, patches: Patches) -> None:
         def run_backward(
-            roots: Any, gradients: Any, keep: bool, creates_graph: bool, *rest: Any, **named: Any
+            run: Any, roots: Any, gradients: Any, keep: bool, creates_graph: bool, *rest: Any, **named: Any
         ) -> Any:
             __tracebackhide__ = True
             current = self._guard(self._begin, ledger, roots, gradients, creates_graph)
@@ -61,11 +56,7 @@ class Backward:
                     self._guard(self._end, current, result)
             return result
 
-        _autograd._engine_run_backward = never_compiled(run_backward)
-        try:
-            yield
-        finally:
-            _autograd._engine_run_backward = run
+        patches.wrap(torch.autograd, "_engine_run_backward", run_backward)
 
     def judge(self, call: Call, node: Any, ledger: Ledger) -> None:
         """An operator that ran inside `node`."""

@@ -60,18 +60,10 @@ class CompiledRegions:
         self._guard = guard
         self._judge = judge
 
-    def patch(self, output_graph: Any) -> Callable[[], None]:
-        """Returns the function that undoes it."""
-        graph_class = output_graph.OutputGraph
-        install = graph_class.install_global_unsafe
-
-        def install_watched(graph: Any, name: str, value: Any) -> None:
-            if name.startswith("__compiled_fn") and (region := self._guard(Region.of, graph.graph)):
-                value = self._watched(value, region)
-            install(graph, name, value)
-
-        graph_class.install_global_unsafe = install_watched
-        return functools.partial(setattr, graph_class, "install_global_unsafe", install)
+    def install_global(self, original: Any, graph: Any, name: str, value: Any) -> None:
+        if name.startswith("__compiled_fn") and (region := self._guard(Region.of, graph.graph)):
+            value = self._watched(value, region)
+        original(graph, name, value)
 
     def _watched(self, compiled: Callable[..., Any], region: Region) -> Callable[..., Any]:
         @functools.wraps(compiled)

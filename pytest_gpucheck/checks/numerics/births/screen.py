@@ -8,7 +8,7 @@ import re
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from types import CodeType, ModuleType
+from types import CodeType
 from typing import Any
 
 import torch
@@ -30,7 +30,7 @@ from pytest_gpucheck.checks.numerics.births.places import (
 from pytest_gpucheck.device.unobserved import unobserved
 from pytest_gpucheck.instrument.build import torch_folder
 from pytest_gpucheck.instrument.dynamo import never_compiled
-from pytest_gpucheck.instrument.imports import ImportWatcher
+from pytest_gpucheck.instrument.patches import Patches
 
 _PRINTING = str(torch_folder() / "_tensor_str.py")
 _DISTRIBUTIONS = str(torch_folder() / "distributions")
@@ -53,12 +53,15 @@ class Screen:
             operators.native_traits(), self._simulated, MODULE_CALL, _test_call(run), *callbacks
         )
         self._test_itself()
-        self._patches = contextlib.ExitStack()
-        self._imports = ImportWatcher({"torch._dynamo.output_graph": self._patch_dynamo})
-        self._imports.start()
+        self._patches = Patches()
+        self._patches.after_import(
+            "torch._dynamo.output_graph",
+            lambda found: self._patches.wrap(
+                found.OutputGraph, "install_global_unsafe", self.regions.install_global
+            ),
+        )
 
     def close(self) -> None:
-        self._imports.stop()
         self._patches.close()
 
     def take_results(self, errors: Sequence[BaseException]) -> Iterator[Result]:
@@ -66,7 +69,7 @@ class Screen:
         with self._lock:
             yield from list(self.ledger.take_findings(self._failure(errors) if errors else None))
         reasons, self.ledger.unjudged = self.ledger.unjudged, set()
-        yield from map(Unchecked, sorted(reasons))
+        yield from map(Unchecked, [*sorted(reasons), *self._patches.failures])
 
     def take_faults(self) -> list[Exception]:
         faults, self.faults = self.faults, []
@@ -79,7 +82,8 @@ class Screen:
     @contextlib.contextmanager
     def watching(self, line_of_test: Callable[[], Location]) -> Iterator[None]:
         self.ledger, self._places.line_of_test = Ledger(), line_of_test
-        with self._backward.watching(self.ledger):
+        with Patches() as patches:
+            self._backward.watch(self.ledger, patches)
             native.module().watch(True)
             self.regions.enabled = True
             try:
@@ -105,10 +109,6 @@ class Screen:
             raise CannotStart(
                 f"with torch {torch.__version__} it does not see 0 / 0{cause}. Upgrade gpucheck."
             )
-
-    def _patch_dynamo(self, output_graph: ModuleType) -> None:
-        if undo := self._guard(self.regions.patch, output_graph):
-            self._patches.callback(undo)
 
     def _failure(self, errors: Sequence[BaseException]) -> Failure:
         lines = {

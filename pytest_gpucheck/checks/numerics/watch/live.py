@@ -21,6 +21,7 @@ from pytest_gpucheck.checks.numerics.watch.dump_writer import DumpWriter
 from pytest_gpucheck.checks.numerics.watch.report import Watch
 from pytest_gpucheck.checks.numerics.watch.targets import Target, no_match
 from pytest_gpucheck.checks.numerics.watch.watchpoint import Reading, Registry
+from pytest_gpucheck.instrument.patches import Patches
 
 
 @dataclass(eq=False)
@@ -79,8 +80,8 @@ class Watcher:
         self._calls: Counter[tuple[int, str, str]] = Counter()
         self._stale_gradients: dict[int, bool] = {}  # By the id of each watched parameter.
         self._lock = threading.RLock()
-        self._undo = contextlib.ExitStack()
-        self._undo.enter_context(modules.Hooks(self, self.guard).installed())
+        self._undo = Patches()
+        modules.Hooks(self, self.guard).install(self._undo)
         if dump:
             self._consumers[dump] = Consumer(dump.targets, self._writing_to(dump))
 

@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from pytest_gpucheck.device.unobserved import unobserved
 from pytest_gpucheck.instrument.dynamo import never_compiled
+from pytest_gpucheck.instrument.patches import Patches
 
 
 class Listener(Protocol):
@@ -32,15 +33,13 @@ class Hooks:
         self._guard = guard
         self._thread = threading.local()
 
-    @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
+    def install(self, patches: Patches) -> None:
         handles = [
             module_hooks.register_module_forward_pre_hook(self._before_forward),
             module_hooks.register_module_forward_hook(self._after_forward, always_call=True),
             optimizer_hooks.register_optimizer_step_pre_hook(self._before_step),
             optimizer_hooks.register_optimizer_step_post_hook(self._after_step),
         ]
-        has_hooks = module_hooks._has_any_global_hook
 
         def has_other_hooks() -> bool:
             """A compiled module warns about global hooks, and under -W error that would fail the test."""
@@ -48,13 +47,9 @@ class Hooks:
             backward = module_hooks._global_backward_pre_hooks or module_hooks._global_backward_hooks
             return bool(backward) or sum(map(len, tables)) > 2
 
-        module_hooks._has_any_global_hook = has_other_hooks
-        try:
-            yield
-        finally:
-            module_hooks._has_any_global_hook = has_hooks
-            for handle in handles:
-                handle.remove()
+        patches.replace(module_hooks, "_has_any_global_hook", has_other_hooks)
+        for handle in handles:
+            patches.callback(handle.remove)
 
     # Dynamo traces these four, and must find nothing in them.
 
