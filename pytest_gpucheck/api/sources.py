@@ -10,6 +10,8 @@ import re
 import sys
 import sysconfig
 import tempfile
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from types import FrameType
 from typing import Literal
@@ -53,6 +55,29 @@ def origin_of(filename: str) -> Origin:
     return next((origin for prefix, origin in origin_prefixes() if filename.startswith(prefix)), "user")
 
 
+def outwards(frame: FrameType | None, also_stop_in: str | None = None) -> Iterator[FrameType]:
+    """Up to the first of pytest's frames past the user's. Beyond lie other plugins and the starting script.
+
+    Before any frame of the user's, it stops only in a file of pytest's that has `also_stop_in` in its name.
+    """
+    while frame:
+        origin = origin_of(filename := frame.f_code.co_filename)
+        if origin == "user":
+            also_stop_in = ""
+        elif origin == "runner" and also_stop_in is not None and also_stop_in in filename:
+            return
+        yield frame
+        frame = frame.f_back
+
+
+def user_frames(
+    frame: FrameType | None, limit: int | None = 6, also_stop_in: str | None = None
+) -> tuple[tuple[str, int, str], ...]:
+    """The file, line and function of each, innermost first."""
+    own = (one for one in outwards(frame, also_stop_in) if origin_of(one.f_code.co_filename) == "user")
+    return tuple((one.f_code.co_filename, one.f_lineno, one.f_code.co_name) for one in islice(own, limit))
+
+
 class Sources:
     """Locations relative to one root directory."""
 
@@ -71,13 +96,4 @@ class Sources:
 
     def user_stack(self, frame: FrameType | None = None, limit: int = 6) -> tuple[Location, ...]:
         """The user's frames of the running code (or from `frame` outwards), innermost first."""
-        stack: list[Location] = []
-        frame = frame or sys._getframe()
-        while frame and len(stack) < limit:
-            origin = origin_of(frame.f_code.co_filename)
-            if origin == "runner" and stack:
-                break
-            if origin == "user":
-                stack.append(self.locate(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name))
-            frame = frame.f_back
-        return tuple(stack)
+        return tuple(self.locate(*place) for place in user_frames(frame or sys._getframe(), limit))

@@ -14,7 +14,7 @@ from typing import Any, cast
 import torch
 
 from pytest_gpucheck.api.check import CannotStart
-from pytest_gpucheck.api.sources import origin_of
+from pytest_gpucheck.api.sources import user_frames
 from pytest_gpucheck.checks.context import extension
 from pytest_gpucheck.checks.context.changes import Change, History, Site, Snapshot, Switch
 from pytest_gpucheck.device import simulator
@@ -23,7 +23,6 @@ from pytest_gpucheck.instrument.build import torch_folder
 from pytest_gpucheck.instrument.dynamo import never_compiled
 
 _TORCH = str(torch_folder()) + os.sep
-_USER_FRAMES = 6
 _FRAMES_TO_EXIT = 7  # From a setter to the `__exit__` that called it, through torch's wrappers.
 
 
@@ -41,16 +40,7 @@ def _builtin(dotted: str) -> BuiltinFunctionType | None:
 
 
 def site_of(frame: FrameType | None) -> Site:
-    frames: list[tuple[str, int, str]] = []
-    while frame and len(frames) < _USER_FRAMES:
-        code = frame.f_code
-        origin = origin_of(code.co_filename)
-        if origin == "user":
-            frames.append((code.co_filename, frame.f_lineno, code.co_name))
-        elif origin == "runner" and (frames or "pluggy" in code.co_filename):
-            break
-        frame = frame.f_back
-    return tuple(frames)
+    return user_frames(frame, also_stop_in="pluggy")
 
 
 class Recorder:

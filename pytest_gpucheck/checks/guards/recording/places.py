@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 import threading
-import traceback
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -13,6 +12,7 @@ import torch.fx.interpreter
 import torch.fx.traceback
 from torch._guards import TracingContext
 
+from pytest_gpucheck.api import sources
 from pytest_gpucheck.api.sources import origin_of
 from pytest_gpucheck.checks.guards.obligation import Stack
 
@@ -99,14 +99,8 @@ def _walk(near: int, far: int, depth: int) -> Place:
 
 def outermost_file() -> str:
     """The user's file that pytest is running or importing."""
-    found = ""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        origin = origin_of(frame.f_code.co_filename)
-        if origin == "runner":
-            break
-        if origin == "user":
-            found = frame.f_code.co_filename
-    return found
+    frames = sources.user_frames(sys._getframe(), limit=None, also_stop_in="")
+    return frames[-1][0] if frames else ""
 
 
 def user_frames(place: Place) -> Stack:

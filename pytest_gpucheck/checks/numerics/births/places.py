@@ -7,14 +7,14 @@ import linecache
 import os
 import re
 import sys
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
 
 from pytest_gpucheck.api.findings import Location
-from pytest_gpucheck.api.sources import Sources, origin_of
+from pytest_gpucheck.api.sources import Sources, origin_of, outwards
 from pytest_gpucheck.checks.numerics.births import native, operators
 from pytest_gpucheck.checks.numerics.births.calls import Call
 from pytest_gpucheck.checks.numerics.births.wording import Place
@@ -55,7 +55,7 @@ def will_inspect_numbers(frame: FrameType | None) -> bool:
     """We cannot follow a value into Python or NumPy, but we can read what the running functions do next."""
     return any(
         _last_inspection(outer.f_code) >= outer.f_lineno
-        for outer in _outwards(frame)
+        for outer in outwards(frame)
         if origin_of(outer.f_code.co_filename) == "user"
     )
 
@@ -74,7 +74,7 @@ class Places:
         self.line_of_test: Callable[[], Location] = lambda: Location("", 0)
 
     def of_running_code(self, call: Call | None = None, otherwise: Place | None = None) -> Place:
-        running = list(_outwards(caller()))
+        running = list(outwards(caller()))
         frames = [
             Frame(f.f_code, f.f_lineno, f.f_locals.get("self") if f.f_code is MODULE_CALL else None)
             for f in running
@@ -104,18 +104,6 @@ class Places:
             in_optimizer=any(frame.code.co_filename.startswith(_OPTIMIZERS) for frame in frames),
             elementwise=call is not None and _is_elementwise(call.operation),
         )
-
-
-def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
-    """Up to pytest's own frames, beyond which lie other plugins' hooks and the script that started it."""
-    seen_user = False
-    while frame:
-        origin = origin_of(frame.f_code.co_filename)
-        if origin == "runner" and seen_user:
-            return
-        seen_user |= origin == "user"
-        yield frame
-        frame = frame.f_back
 
 
 def _line_at(code: CodeType, offset: int) -> int:
