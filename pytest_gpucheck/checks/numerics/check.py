@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pytest_gpucheck.api.check import CannotStart, Check, Phase, Run, Test, describe_fault
+from pytest_gpucheck.api.check import CannotStart, Check, Phase, Run, Test
 from pytest_gpucheck.api.findings import Count, Location, Result, Rule, Unchecked
 from pytest_gpucheck.api.probes import Probe
 from pytest_gpucheck.api.wording import counted
@@ -100,7 +100,7 @@ class Numerics(Check):
         if not self._watcher:
             from pytest_gpucheck.checks.numerics.watch.live import Watcher
 
-            self._watcher = Watcher(self.run.sources, self._test.nodeid, self._dump)
+            self._watcher = Watcher(self, self._test.nodeid, self._dump)
             self._during_test.callback(self._watcher.close)
             self._connect()
         return self._watcher
@@ -135,9 +135,6 @@ class Numerics(Check):
                 yield from self._watch_results(self._watcher)
             if self._screen and self._screening and self.selected:
                 yield from self._screen.take_results(self._errors())
-                yield from (
-                    Unchecked(describe_fault(self.name, error)) for error in self._screen.take_faults()
-                )
         finally:
             self._watcher = self._dump = None
             if phase == "teardown":
@@ -170,12 +167,13 @@ class Numerics(Check):
         self._end_test()
         if self._screen:
             self._screen.close()
+        self._screen = None
 
     def _start_screen(self) -> Screen:
         if not self._screen:
             from pytest_gpucheck.checks.numerics.births.screen import Screen
 
-            self._screen = Screen(self.run)
+            self._screen = Screen(self)
         return self._screen
 
     def _screen_test(self) -> None:
@@ -205,7 +203,6 @@ class Numerics(Check):
         if self._dump:
             yield Count("dumped", self._dump.written)
         yield from map(Unchecked, sorted(watcher.problems))
-        yield from (Unchecked(describe_fault(self.name, error)) for error in watcher.faults)
 
     def _line_of_test(self, marked_with: Watchpoint | None = None) -> Location:
         """Where the test starts, or else the line of its decorator that sets the watchpoint."""

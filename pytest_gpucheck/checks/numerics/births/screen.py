@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from pytest_gpucheck.api.check import CannotStart, Run
+from pytest_gpucheck.api.check import CannotStart, Check, Run
 from pytest_gpucheck.api.findings import Location, Result, Unchecked
 from pytest_gpucheck.checks.numerics.births import native, operators
 from pytest_gpucheck.checks.numerics.births.backward import Backward
@@ -39,9 +39,9 @@ _NON_FINITE_WORD = re.compile(r"\b(nans?|infs?|(non-?|not )finite)\b", re.IGNORE
 
 
 class Screen:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, check: Check) -> None:
+        self._check, run = check, check.run
         self.ledger = Ledger()
-        self.faults: list[Exception] = []
         self._simulated = run.device == "sim"
         self._places = Places(run.sources)
         self._backward = Backward(self._places, self._guard)
@@ -70,10 +70,6 @@ class Screen:
             yield from list(self.ledger.take_findings(self._failure(errors) if errors else None))
         reasons, self.ledger.unjudged = self.ledger.unjudged, set()
         yield from map(Unchecked, [*sorted(reasons), *self._patches.failures])
-
-    def take_faults(self) -> list[Exception]:
-        faults, self.faults = self.faults, []
-        return faults
 
     def overflowed(self, tensor: torch.Tensor) -> bool:
         births = self.ledger.carried(native.operands_in(tensor))
@@ -104,11 +100,8 @@ class Screen:
         """A torch that has changed under us must not pass every test in silence."""
         with self.watching(lambda: Location("", 0)), unobserved(), torch.inference_mode():
             torch.zeros(1, device="cpu").div(0)
-        if self.faults or [finding.rule for finding in self.ledger.take_findings(None)] != ["nan"]:
-            cause = f" ({self.faults[0]!r})" if self.faults else ""
-            raise CannotStart(
-                f"with torch {torch.__version__} it does not see 0 / 0{cause}. Upgrade gpucheck."
-            )
+        if [finding.rule for finding in self.ledger.take_findings(None)] != ["nan"]:
+            raise CannotStart(f"with torch {torch.__version__} it does not see 0 / 0. Upgrade gpucheck.")
 
     def _failure(self, errors: Sequence[BaseException]) -> Failure:
         lines = {
@@ -120,20 +113,12 @@ class Screen:
         return Failure(frozenset(lines), any(map(_NON_FINITE_WORD.search, texts)))
 
     def _guard(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        try:
-            with self._lock:
-                return function(*arguments)
-        except Exception as error:
-            self._note_fault(error)
-            return None
-
-    def _note_fault(self, error: Exception) -> None:
-        if not self.faults:
-            traceback.clear_frames(error.__traceback__)  # They hold tensors.
-            self.faults.append(error)
+        with self._lock:
+            return self._check.run.guarded(self._check, function, *arguments)
 
     def _on_fault(self, message: bytes) -> None:
-        self._note_fault(RuntimeError(message.decode(errors="replace").partition("\n")[0]))
+        cause = message.decode(errors="replace").partition("\n")[0]
+        self._check.run.not_checked(self._check, f"a fault in gpucheck's screen, not in the test: {cause}")
 
     def _on_call(self, name: str, inputs: list[Any], outputs: list[Any], numbers: list[Any]) -> None:
         self._guard(self._judge, name, inputs, outputs, numbers)
@@ -181,20 +166,19 @@ class Screen:
 
     def _on_gpu_read(self, begins: bool) -> bool:
         """Brackets each read of a real GPU, and says whether it may happen."""
+        return bool(self._check.run.guarded(self._check, self._bracket_gpu_read, begins))
+
+    def _bracket_gpu_read(self, begins: bool) -> bool:
         open_reads = vars(self._gpu_reads).setdefault("open", [])
-        try:
-            if not begins:
-                open_reads.pop().close()
-                return True
-            open_reads.append(undo := contextlib.ExitStack())
-            undo.enter_context(unobserved())
-            if mode := torch._C._cuda_get_sync_debug_mode():
-                torch._C._cuda_set_sync_debug_mode(0)
-                undo.callback(torch._C._cuda_set_sync_debug_mode, mode)
-            return not self._is_capturing()
-        except Exception as error:
-            self._note_fault(error)
-            return False
+        if not begins:
+            open_reads.pop().close()
+            return True
+        open_reads.append(undo := contextlib.ExitStack())
+        undo.enter_context(unobserved())
+        if mode := torch._C._cuda_get_sync_debug_mode():
+            torch._C._cuda_set_sync_debug_mode(0)
+            undo.callback(torch._C._cuda_set_sync_debug_mode, mode)
+        return not self._is_capturing()
 
 
 def _test_call(run: Run) -> CodeType | None:

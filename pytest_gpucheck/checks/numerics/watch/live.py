@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from pytest_gpucheck.api.sources import Sources
+from pytest_gpucheck.api.check import Check
 from pytest_gpucheck.checks.numerics.watch import modules
 from pytest_gpucheck.checks.numerics.watch.conditions import BadWatchpoint
 from pytest_gpucheck.checks.numerics.watch.dump_writer import DumpWriter
@@ -63,14 +63,13 @@ class Consumer:
 
 
 class Watcher:
-    def __init__(self, sources: Sources, test: str, dump: DumpWriter | None) -> None:
+    def __init__(self, check: Check, test: str, dump: DumpWriter | None) -> None:
         self.iteration = 0
         self.watches: list[Watch] = []  # Removed ones too: their hits stand.
         self.problems: set[str] = set()
-        self.faults: list[Exception] = []
         self.unscreened: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         self.overflowed: Callable[[torch.Tensor], bool] = lambda tensor: False
-        self._sources, self._test = sources, test
+        self._check, self._test = check, test
         self._registry = Registry()
         self._consumers: dict[Watch | DumpWriter, Consumer] = {}
         self._removed: dict[Watch | DumpWriter, Consumer] = {}
@@ -125,11 +124,8 @@ class Watcher:
         self._consumers, self._removed, self._outermost = {}, {}, []
 
     def guard(self, function: Callable[..., None], *arguments: Any) -> None:
-        try:
-            with self._lock, self.unscreened():
-                function(*arguments)
-        except Exception as error:
-            self.faults = self.faults or [error]
+        with self._lock, self.unscreened():
+            self._check.run.guarded(self._check, function, *arguments)
 
     def on_outermost(self, module: torch.nn.Module) -> None:
         for root in self._outermost:
@@ -243,7 +239,7 @@ class Watcher:
             if watch.watchpoint.condition.name == "is_overflow" and not self.overflowed(tensor):
                 watch.watchpoint.readings += 1
             else:
-                watch.judge(reading, (root, call), array, self._sources.user_stack)
+                watch.judge(reading, (root, call), array, self._check.run.sources.user_stack)
 
         return take
 
