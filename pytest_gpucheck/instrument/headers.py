@@ -17,6 +17,12 @@ def c_enum_of(python: type[enum.IntEnum] | type[enum.IntFlag]) -> str:
     return c_enum(python.__name__, python.__members__)
 
 
+def c_constants(python: type[enum.IntEnum] | type[enum.IntFlag]) -> str:
+    """With `kPlusInf` for PLUS_INF, since a name such as NAN is a macro."""
+    members = {"k" + name.title().replace("_", ""): value for name, value in python.__members__.items()}
+    return c_enum(python.__name__, members)
+
+
 def c_struct(name: str, fields: Iterable[str], letters: str) -> str:
     members = (f"{_C_TYPES[letter]} {field};" for field, letter in zip(fields, letters, strict=True))
     return f"struct {name} {{ {' '.join(members)} }};"

@@ -2,15 +2,28 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 from pathlib import Path
 from types import ModuleType
 from typing import Literal
 
 from pytest_gpucheck.instrument.build import build, load_module
+from pytest_gpucheck.instrument.headers import c_enum_of, header
+
+
+class Way(enum.IntEnum):
+    """How the native walk goes on from an object."""
+
+    STOP = 0
+    REFERENTS = 1
+    TENSOR = 2
+    REFERENTS_AND_HIDDEN = 3
+    CLOSURE = 4
 
 
 @functools.cache
 def load(name: Literal["listen", "reach"]) -> ModuleType:
     """Raises CannotStart."""
-    return load_module(f"gpucheck_{name}", build("listener", Path(__file__).with_name("native")))
+    ways = {"ways.h": header("context", c_enum_of(Way))}
+    return load_module(f"gpucheck_{name}", build("listener", Path(__file__).with_name("native"), ways))

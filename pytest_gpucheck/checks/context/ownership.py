@@ -2,41 +2,31 @@
 
 from __future__ import annotations
 
-import enum
 import functools
 from typing import Any
 
 import torch
 
 from pytest_gpucheck.checks.context import extension
+from pytest_gpucheck.checks.context.extension import Way
 from pytest_gpucheck.checks.context.roles import HELD_IN_CPP, Role, role_of
 
 _MOST_OBJECTS = 20_000  # A fixture may hold a whole data set.
 
 
-class _Way(enum.IntEnum):
-    """As in reach.cpp."""
-
-    STOP = 0
-    REFERENTS = 1
-    TENSOR = 2
-    REFERENTS_AND_HIDDEN = 3
-    CLOSURE = 4
-
-
 _WAYS = {
-    Role.COLLECTION: _Way.REFERENTS,
-    Role.CONTAINER: _Way.REFERENTS,
-    Role.TENSOR: _Way.TENSOR,
-    Role.NODE: _Way.REFERENTS_AND_HIDDEN,
-    Role.SCRIPT: _Way.REFERENTS_AND_HIDDEN,
-    Role.FUNCTION: _Way.CLOSURE,
+    Role.COLLECTION: Way.REFERENTS,
+    Role.CONTAINER: Way.REFERENTS,
+    Role.TENSOR: Way.TENSOR,
+    Role.NODE: Way.REFERENTS_AND_HIDDEN,
+    Role.SCRIPT: Way.REFERENTS_AND_HIDDEN,
+    Role.FUNCTION: Way.CLOSURE,
 }
 
 
 @functools.lru_cache(maxsize=1024)
-def _way_of(kind: type) -> _Way:
-    return _WAYS.get(role_of(kind), _Way.STOP)
+def _way_of(kind: type) -> Way:
+    return _WAYS.get(role_of(kind), Way.STOP)
 
 
 def _hidden_by(value: Any) -> list[Any]:

@@ -8,7 +8,11 @@
 #include <utility>
 #include <vector>
 
+#include "ways.h"
+
 namespace {
+
+using namespace context;
 
 using Owned = std::unique_ptr<PyObject, decltype([](PyObject* object) { Py_DECREF(object); })>;
 struct PythonError {};
@@ -21,8 +25,6 @@ PyObject *cdata, *grad_fn, *grad, *base;
 Owned get(PyObject* tensor, PyObject* attribute) {
   return checked(Py_TYPE(attribute)->tp_descr_get(attribute, tensor, nullptr));
 }
-
-enum Way { STOP, REFERENTS, TENSOR, REFERENTS_AND_HIDDEN, CLOSURE };  // As in ownership.py.
 
 struct Node {
   Owned object;

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 
 class Kinds(enum.IntFlag):
-    """The non-finite values in a tensor, numbered as in native/elements.h."""
+    """The non-finite values in a tensor."""
 
     FINITE = 0
     NAN = 1

@@ -11,7 +11,9 @@ import torch
 from numpy.typing import NDArray
 
 from pytest_gpucheck.checks.numerics.births.calls import Kinds, Operand
+from pytest_gpucheck.checks.numerics.births.operators import Trait
 from pytest_gpucheck.instrument.build import build, load_module
+from pytest_gpucheck.instrument.headers import c_constants, header
 
 _DTYPES = {
     "Half": "float16",
@@ -29,7 +31,8 @@ _DTYPES = {
 
 @functools.cache
 def module() -> Any:
-    return load_module("gpucheck_screen", build("screen", Path(__file__).parents[1] / "native"))
+    enums = {"numerics_enums.h": header("numerics", c_constants(Kinds), c_constants(Trait))}
+    return load_module("gpucheck_screen", build("screen", Path(__file__).parents[1] / "native", enums))
 
 
 def operand(fields: tuple[Any, ...]) -> Operand:

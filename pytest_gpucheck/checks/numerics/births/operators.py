@@ -2,30 +2,43 @@
 
 from __future__ import annotations
 
+import enum
+
 import numpy as np
 
 from pytest_gpucheck.checks.numerics.births.calls import Call, Kinds, Operand, union
 
-# How operators treat their arguments, numbered as in native/calls.h.
-_IGNORED, _ALLOCATES, _OVERWRITES_SELF, _IGNORES_SELF = 1, 2, 4, 8
-_IGNORES_OTHER, _EXPOSES, _INITIALISED, _COLLECTIVE = 16, 32, 64, 128
+
+class Trait(enum.IntFlag):
+    """How an operator treats its arguments."""
+
+    IGNORED = enum.auto()
+    ALLOCATES = enum.auto()
+    OVERWRITES_SELF = enum.auto()
+    IGNORES_SELF = enum.auto()
+    IGNORES_OTHER = enum.auto()
+    EXPOSES = enum.auto()
+    INITIALISED = enum.auto()
+    COLLECTIVE = enum.auto()
+
+
 _TRAITS = {
-    _IGNORED: """as_strided_ detach_ requires_grad_ squeeze_ swapaxes_ swapdims_ t_ transpose_ unsqueeze_ set_
-        set_data record_stream retain_grad is_pinned is_same_size is_set_to result_type _coalesced_
+    Trait.IGNORED: """as_strided_ detach_ requires_grad_ squeeze_ swapaxes_ swapdims_ t_ transpose_ unsqueeze_
+        set_ set_data record_stream retain_grad is_pinned is_same_size is_set_to result_type _coalesced_
         _has_compatible_shallow_copy_type _assert_tensor_metadata _has_same_storage_numel""",
-    _ALLOCATES | _IGNORES_SELF | _IGNORES_OTHER: """empty empty_like empty_strided empty_permuted new_empty
-        new_empty_strided resize_ resize_as_""",
-    _OVERWRITES_SELF: """copy_ fill_ zero_ uniform_ normal_ bernoulli_ random_ exponential_ cauchy_ geometric_
-        log_normal_ _foreach_copy_ _foreach_zero_""",
-    _IGNORES_SELF: """zeros_like ones_like full_like rand_like randn_like randint_like new_zeros new_ones
-        new_full""",
-    _IGNORES_OTHER: "to type_as expand_as view_as reshape_as",
-    _EXPOSES: "resolve_conj",  # The last operator that `numpy()` and `tolist()` call.
-    _INITIALISED: "lift_fresh",  # `torch.tensor` fills an empty tensor itself.
+    Trait.ALLOCATES | Trait.IGNORES_SELF | Trait.IGNORES_OTHER: """empty empty_like empty_strided
+        empty_permuted new_empty new_empty_strided resize_ resize_as_""",
+    Trait.OVERWRITES_SELF: """copy_ fill_ zero_ uniform_ normal_ bernoulli_ random_ exponential_ cauchy_
+        geometric_ log_normal_ _foreach_copy_ _foreach_zero_""",
+    Trait.IGNORES_SELF: """zeros_like ones_like full_like rand_like randn_like randint_like new_zeros
+        new_ones new_full""",
+    Trait.IGNORES_OTHER: "to type_as expand_as view_as reshape_as",
+    Trait.EXPOSES: "resolve_conj",  # The last operator that `numpy()` and `tolist()` call.
+    Trait.INITIALISED: "lift_fresh",  # `torch.tensor` fills an empty tensor itself.
 }
 _NAMESPACES = {
-    _COLLECTIVE: "c10d _c10d_functional _c10d_functional_autograd c10d_functional",
-    _IGNORED: "profiler inductor",
+    Trait.COLLECTIVE: "c10d _c10d_functional _c10d_functional_autograd c10d_functional",
+    Trait.IGNORED: "profiler inductor",
 }
 
 

@@ -10,12 +10,6 @@
 
 namespace numerics {
 
-// How an operator treats its arguments; operators.py has the same numbers and the lists.
-enum Trait : int {
-  kIgnored = 1, kAllocates = 2, kOverwritesSelf = 4, kIgnoresSelf = 8, kIgnoresOther = 16,
-  kExposes = 32, kInitialised = 64, kCollective = 128,
-};
-
 struct Operator {
   c10::FunctionSchema schema;
   int traits;

@@ -9,9 +9,9 @@
 #include <cstring>
 #include <string>
 
-namespace numerics {
+#include "numerics_enums.h"
 
-enum Kind : int { kNan = 1, kPlusInf = 2, kMinusInf = 4 };
+namespace numerics {
 
 // Below this, copying from a real GPU is cheaper than a reduction there and a copy of its result.
 constexpr size_t kCopiedWhole = 256 << 10;
