@@ -53,7 +53,8 @@ def test_an_unrelated_failure_does_not_revive_an_inspected_birth(outcome):
 
 
 def test_an_input_that_cannot_be_read_is_not_passed_as_clean(outcome):
-    assert "cannot be read" in outcome.unchecked("test_sparse_input")[0]
+    assert "cannot be read" in outcome.unchecked("test_opaque_input")[0]
+    assert "may still be partly uninitialised" in outcome.unchecked("test_filled_through_a_mask")[0]
 
 
 def test_a_loop_is_one_finding_with_a_count(outcome):

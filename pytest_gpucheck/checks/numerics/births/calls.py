@@ -45,9 +45,10 @@ class Operand:
     device: str
     kinds: Kinds
     tag: int  # Stands for the births that its storage carries.
-    readable: bool  # Not sparse, nested or on a device that we cannot read.
+    readable: bool  # Not of a layout, or on a device, that we cannot read.
     read: bool  # False for a tensor that the call only overwrites, or takes a shape from.
     uninitialised: bool
+    perhaps_filled: bool  # If it is uninitialised: it was written through indices, which may have covered it.
     covers_storage: bool
     values: Callable[[], NDArray[Any] | None]  # None for a large input that the call has overwritten.
     set_tag: Callable[[int], None]

@@ -45,7 +45,12 @@ class Region:
         if not suspects and self.handles_non_finite:
             for birth in ledger.carried(inputs):
                 birth.repaired = True
-        elif suspects and not self.allocates:
+        elif suspects and self.allocates:
+            if union(x.kinds for x in suspects) & ~union(x.kinds for x in inputs):
+                ledger.unjudged.add(
+                    "a compiled region returned NaN or Inf, which may be from its torch.empty"
+                )
+        elif suspects:
             named = tuple(replace(x, name="input", position=index) for index, x in enumerate(inputs))
             ledger.forward(Call(COMPILED_REGION, named, suspects), place)
 

@@ -142,12 +142,15 @@ class Ledger:
                 yield replace(first, count=sum(occurrences for _, occurrences in found))
 
     def _forward_birth(self, call: Call, place: Callable[[], Place]) -> Births:
-        if any(operand.uninitialised for operand in call.read):
+        if uninitialised := [operand for operand in call.read if operand.uninitialised]:
+            if all(operand.perhaps_filled for operand in uninitialised) and call.made & ~Kinds.MINUS_INF:
+                self.unjudged.add(
+                    f"{call.name} returned NaN or Inf at {place().location}, from a tensor that may still be "
+                    "partly uninitialised"
+                )
             return frozenset()
         if not all(operand.readable for operand in call.read):
-            self.unjudged.add(
-                f"{call.name} returned NaN or Inf, and its sparse or nested input cannot be read"
-            )
+            self.unjudged.add(f"{call.name} returned NaN or Inf, and its input cannot be read")
             return frozenset([Birth(None)])
         if operators.makes_mask(call):
             return frozenset()

@@ -27,6 +27,12 @@ _DTYPES = {
     "Int": "int32",
     "Long": "int64",
 }
+# The value of each byte, in the formats that NumPy lacks.
+_FLOAT8 = {
+    name: torch.arange(256, dtype=torch.uint8, device="cpu").view(dtype).float().numpy()
+    for name, dtype in vars(torch).items()
+    if name.startswith("float8_")
+}
 
 
 @functools.cache
@@ -37,11 +43,10 @@ def module() -> Any:
 
 def operand(fields: tuple[Any, ...]) -> Operand:
     name, position, scalar_type, shape, device, kinds, tag, *flags, handle = fields
-    readable, read, uninitialised, covers_storage = map(bool, flags)
     dtype = _DTYPES.get(scalar_type, scalar_type.lower())
     return Operand(
         *(name, position, dtype, shape, device, Kinds(kinds), tag),
-        *(readable, read, uninitialised, covers_storage),
+        *map(bool, flags),
         values=functools.partial(_values, handle, dtype, shape),
         set_tag=functools.partial(module().set_tag, handle),
     )
@@ -69,15 +74,11 @@ def _values(handle: object, dtype: str, shape: tuple[int, ...]) -> NDArray[Any] 
 
 
 def _decode(data: bytes, dtype: str) -> NDArray[Any] | None:
-    """NumPy lacks the small formats; two of them are the upper half of a wider one."""
+    """NumPy lacks the small formats. bfloat16 is the upper half of a float32."""
     if dtype == "bfloat16":
         return (np.frombuffer(data, np.uint16).astype(np.uint32) << 16).view(np.float32)
-    if dtype == "float8_e5m2":
-        return (np.frombuffer(data, np.uint8).astype(np.uint16) << 8).view(np.float16)
-    if dtype == "float8_e4m3fn":
-        bits = np.frombuffer(data, np.uint8).astype(np.uint16)
-        scaled = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).view(np.float16) * np.float16(256)
-        return np.where(bits & 0x7F == 0x7F, np.nan, scaled)
+    if dtype in _FLOAT8:
+        return _FLOAT8[dtype][np.frombuffer(data, np.uint8)]
     if dtype == "complexhalf":
         return np.frombuffer(data, np.float16).astype(np.float32).view(np.complex64)
     return np.frombuffer(data, dtype) if dtype in np.sctypeDict else None

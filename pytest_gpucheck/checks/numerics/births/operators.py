@@ -20,6 +20,7 @@ class Trait(enum.IntFlag):
     EXPOSES = enum.auto()
     INITIALISED = enum.auto()
     COLLECTIVE = enum.auto()
+    MERGES = enum.auto()  # Each element of its result is a copy of one of an input's.
 
 
 _TRAITS = {
@@ -33,6 +34,9 @@ _TRAITS = {
     Trait.IGNORES_SELF: """zeros_like ones_like full_like rand_like randn_like randint_like new_zeros
         new_ones new_full""",
     Trait.IGNORES_OTHER: "to type_as expand_as view_as reshape_as",
+    Trait.MERGES: """scatter scatter_ index_put index_put_ _index_put_impl_ index_copy index_copy_ index_fill
+        index_fill_ masked_scatter masked_scatter_ masked_fill masked_fill_ put put_ slice_scatter
+        select_scatter diagonal_scatter fill_diagonal_ where cat concat concatenate stack""",
     Trait.EXPOSES: "resolve_conj",  # The last operator that `numpy()` and `tolist()` call.
     Trait.INITIALISED: "lift_fresh",  # `torch.tensor` fills an empty tensor itself.
 }

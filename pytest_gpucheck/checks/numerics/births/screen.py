@@ -17,7 +17,7 @@ from pytest_gpucheck.api.check import CannotStart, Check, Run
 from pytest_gpucheck.api.findings import Location, Result, Unchecked
 from pytest_gpucheck.checks.numerics.births import native, operators
 from pytest_gpucheck.checks.numerics.births.backward import Backward
-from pytest_gpucheck.checks.numerics.births.calls import Call, Operand
+from pytest_gpucheck.checks.numerics.births.calls import Call, Kinds, Operand, union
 from pytest_gpucheck.checks.numerics.births.compiled import CompiledRegions, Region
 from pytest_gpucheck.checks.numerics.births.ledger import Failure, Ledger
 from pytest_gpucheck.checks.numerics.births.places import (
@@ -60,6 +60,11 @@ class Screen:
                 found.OutputGraph, "install_global_unsafe", self.regions.install_global
             ),
         )
+        self._patches.after_import(
+            "triton.runtime.jit", lambda found: self._patches.wrap(found.JITFunction, "run", self._launch)
+        )
+        for graph_class in filter(None, (torch.cuda.CUDAGraph, getattr(torch.accelerator, "Graph", None))):
+            self._patches.wrap(graph_class, "replay", self._replay)
 
     def close(self) -> None:
         self._patches.close()
@@ -160,9 +165,34 @@ class Screen:
         return torch.compiler.is_compiling() or (self._simulated and on_device and self._is_capturing())
 
     def _is_capturing(self) -> bool:
-        if capturing := bool(torch._C._cuda_isCurrentStreamCapturing()):
-            self.ledger.unjudged.add("the operators in a CUDA graph are not screened for NaN and Inf")
-        return capturing
+        return bool(torch._C._cuda_isCurrentStreamCapturing())
+
+    def _replay(self, original: Any, graph: Any) -> None:
+        __tracebackhide__ = True
+        self.ledger.unjudged.add("the operators in a CUDA graph are not screened for NaN and Inf")
+        with self.paused():
+            original(graph)
+
+    def _launch(self, original: Any, kernel: Any, *arguments: Any, **named: Any) -> Any:
+        """A Triton kernel bypasses the dispatcher."""
+        __tracebackhide__ = True
+        values = [*arguments, *named.values()]
+        before = self._guard(native.operands_in, values) if self.regions.enabled else None
+        result = original(kernel, *arguments, **named)
+        if before:
+            self._guard(self._after_launch, before, values)
+        return result
+
+    def _after_launch(self, before: list[Operand], values: list[Any]) -> None:
+        """It is no finding, since we know neither what the kernel left unwritten nor what it meant."""
+        given = union(old.kinds for old in before if not old.uninitialised)
+        after = native.operands_in(values)
+        made = union(new.kinds for new in after if not new.uninitialised) & ~(given | Kinds.MINUS_INF)
+        if made and not self._is_dry_run(Call("", (), tuple(after))):
+            where = self._places.of_running_code().location
+            self.ledger.unjudged.add(
+                f"the Triton kernel at {where} left NaN or Inf, and is not screened inside"
+            )
 
     def _on_gpu_read(self, begins: bool) -> bool:
         """Brackets each read of a real GPU, and says whether it may happen."""

@@ -74,7 +74,7 @@ inline const Operator& operator_of(const at::RecordFunction& record, const c10::
 
 inline void add_tensors(Operands& operands, const c10::IValue& value, Operand operand) {
   if (value.isTensor() && value.toTensor().defined()) {
-    operand.tensor = value.toTensor();
+    operand.tensor = stored_elements(value.toTensor());
     operand.readable = is_readable(operand.tensor);
     operands.push_back(std::move(operand));
   } else if (value.isList()) {
@@ -123,6 +123,9 @@ inline bool gather_inputs(Call& call, c10::ArrayRef<const c10::IValue> stack) {
   for (size_t i = 0; i < arguments.size(); i++) {
     const auto* alias = arguments[i].alias_info();
     Operand operand{.name = arguments[i].name().c_str(), .written = alias && alias->isWrite()};
+    // The schemas of the normalisations do not say that they update their running statistics.
+    operand.written |= arguments[i].name().starts_with("running_") && call.op->schema.name().starts_with("aten::") &&
+                       call.op->schema.name().find("backward") == std::string::npos;
     operand.read = !(arguments[i].is_out() || (i == 0 ? ignores_self : traits & kIgnoresOther));
     add_tensors(call.inputs, values[i], std::move(operand));
   }
@@ -163,12 +166,25 @@ inline void update_marks(Operand& output, Written source) {
   if (!output.written || (!output.read && covers_storage(output.tensor))) {
     marks = {marks.tag, source};
   } else if (marks.written != Written::kAll) {
-    marks.written = Written::kPart;
+    if (marks.written == Written::kNothing) marks.written = Written::kPart;
     if (!output.read) marks.written_bytes += bytes_in(output.tensor);
     if (marks.written_bytes >= output.tensor.storage().nbytes()) marks = {marks.tag};
   }
   if (marks.written != Written::kAll) marks.first_bytes = first_bytes(output.tensor);
   storages.set(output.tensor, marks);
+}
+
+// After a scatter into uninitialised memory, or the like. We do not read the indices, so we count the source.
+inline void update_merged_marks(Operand& output, const Operands& inputs) {
+  Marks marks{output.marks.tag, Written::kPerhapsAll};
+  if (inputs[0].uninitialised) {
+    marks.written_bytes = inputs[0].marks.written_bytes;
+    for (const Operand& input : inputs)
+      if (input.readable && !input.uninitialised && is_inexact(input.tensor)) marks.written_bytes += bytes_in(input.tensor);
+  }
+  if (marks.written_bytes >= output.tensor.storage().nbytes()) marks = {marks.tag};
+  else marks.first_bytes = first_bytes(output.tensor);
+  storages.set(output.tensor, output.marks = marks);
 }
 
 inline PyObject* to_python(c10::IntArrayRef numbers) {
@@ -183,10 +199,10 @@ inline PyObject* to_python(const Operand& operand) {
     delete static_cast<Operand*>(PyCapsule_GetPointer(capsule, nullptr));
   });
   const bool readable = operand.readable;
-  return Py_BuildValue("sisNsiliiiiN", operand.name, operand.position, c10::toString(tensor.scalar_type()),
+  return Py_BuildValue("sisNsiliiiiiN", operand.name, operand.position, c10::toString(tensor.scalar_type()),
                        to_python(readable ? tensor.sizes() : c10::IntArrayRef{}), tensor.device().str().c_str(),
                        operand.kinds, operand.marks.tag, readable, operand.read, operand.uninitialised,
-                       readable && covers_storage(tensor), handle);
+                       operand.marks.written == Written::kPerhapsAll, readable && covers_storage(tensor), handle);
 }
 
 inline PyObject* to_python(const std::pair<const char*, double>& number) {

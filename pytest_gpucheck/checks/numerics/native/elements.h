@@ -62,6 +62,13 @@ struct Unseen {
   at::DisableRecordFunctionGuard callbacks;
 };
 
+// A sparse or nested tensor is screened through the plain tensor that holds its values.
+inline at::Tensor stored_elements(const at::Tensor& tensor) {
+  if (is_wrapper(tensor) || tensor.is_mkldnn() || (tensor.layout() == at::kStrided && !tensor.is_nested())) return tensor;
+  Unseen unseen;
+  return tensor.is_sparse() ? tensor._values() : tensor.values();
+}
+
 inline std::string copy_bytes(const at::Tensor& tensor, size_t offset, size_t size) {
   if (!size) return {};
   if (!on_real_gpu(tensor)) return {static_cast<const char*>(tensor.storage().data()) + offset, size};
@@ -107,6 +114,15 @@ int scan(const void* start, c10::ArrayRef<Axis> axes) {
   return kinds;
 }
 
+// A format of one byte that has no infinities, and one pattern for NaN.
+inline int scan_for(uint8_t nan, const void* start, c10::ArrayRef<Axis> axes) {
+  const auto* data = static_cast<const uint8_t*>(start);
+  const auto inner = axes.slice(0, axes.size() - 1);
+  for (int64_t i = 0; i < axes.back().size; i++, data += axes.back().stride)
+    if (inner.empty() ? *data == nan : scan_for(nan, data, inner)) return kNan;
+  return 0;
+}
+
 // Innermost first, with neighbours merged and broadcast dimensions left out.
 inline c10::SmallVector<Axis, 6> axes_of(const at::Tensor& tensor) {
   const int64_t parts = tensor.is_complex() ? 2 : 1;
@@ -145,6 +161,9 @@ inline int kinds_of(const at::Tensor& tensor) {
     case at::kBFloat16: return scan<uint16_t, 0x7f80>(data, axes);
     case at::kFloat8_e5m2: return scan<uint8_t, 0x7c>(data, axes);
     case at::kFloat8_e4m3fn: return scan<uint8_t, 0x7e, false>(data, axes);
+    case at::kFloat8_e4m3fnuz:
+    case at::kFloat8_e5m2fnuz: return scan_for(0x80, data, axes);
+    case at::kFloat8_e8m0fnu: return scan_for(0xff, data, axes);
     default: return 0;
   }
 }

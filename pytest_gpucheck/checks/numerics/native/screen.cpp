@@ -41,15 +41,18 @@ void screen(Call& call, c10::ArrayRef<c10::IValue> stack) {
   reads.cover(call.inputs);
   reads.cover(outputs);
   if (!reads.allowed) return;
-  bool tagged = false, uninitialised = false;
+  bool tagged = false, uninitialised = false, holds_junk = false;
   Written source = traits & kAllocates ? Written::kNothing : Written::kAll;
   for (Operand& input : call.inputs) {
     if (!input.before && input.read) load_marks(input);
     tagged |= input.marks.tag != 0;
     if (!input.read || !input.uninitialised) continue;
     uninitialised = true;
+    holds_junk |= input.marks.written != Written::kPerhapsAll;
     if (input.marks.written == Written::kNothing && !(writes && input.written)) source = Written::kNothing;
   }
+  const bool merges = uninitialised && (traits & kMerges);
+  if (merges) source = Written::kAll;
   // A copy from a real GPU to pinned memory has only arrived once a read has waited for the stream.
   if (reads.begun && std::any_of(outputs.begin(), outputs.end(), [](auto& x) { return x.tensor.is_cpu(); }))
     for (Operand& input : call.inputs) scanned(input);
@@ -62,9 +65,10 @@ void screen(Call& call, c10::ArrayRef<c10::IValue> stack) {
       continue;
     }
     made |= scanned(output);
-    update_marks(output, uninitialised && output.kinds ? Written::kNothing : source);
+    if (merges) update_merged_marks(output, call.inputs);
+    else update_marks(output, uninitialised && output.kinds ? Written::kNothing : source);
   }
-  if (!tagged && (!made || uninitialised)) return;
+  if (!tagged && (!made || holds_junk)) return;
 
   int given = 0;
   for (Operand& input : call.inputs) {

@@ -8,7 +8,7 @@
 
 namespace numerics {
 
-enum class Written { kAll, kPart, kNothing };
+enum class Written { kAll, kPart, kPerhapsAll, kNothing };
 
 struct Marks {
   long tag = 0;  // Python's number for a set of births.

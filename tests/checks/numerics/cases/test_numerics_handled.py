@@ -297,3 +297,10 @@ def test_ok_scaled_gradients_that_are_never_used():
         loss = layer(torch.ones(8, 4)).float().sum()
     scaler.scale(loss).backward()
     assert layer.weight.grad is not None
+
+
+def test_ok_sparse_gradients_and_running_statistics():
+    model = nn.Sequential(nn.Embedding(8, 4, sparse=True), nn.BatchNorm1d(4))
+    model(torch.tensor([1, 2, 5])).square().sum().backward()
+    torch.optim.SparseAdam(model[0].parameters()).step()
+    assert (torch.tensor([NAN, 0.0]).to_sparse() * 2).to_dense()[1] == 0

@@ -227,3 +227,30 @@ def test_bug_optimizer_steps_past_the_grad_scaler():
         output = layer(torch.ones(8, 4))  # expect: overflow
     scaler.scale(output.float().sum()).backward()
     torch.optim.SGD(layer.parameters()).step()
+
+
+def test_bug_after_a_scatter_has_filled_an_empty_tensor():
+    values, order = torch.tensor([0.0, 1.0, 2.0, 3.0]), torch.tensor([3, 2, 1, 0])
+    scattered, assigned = torch.empty_like(values).scatter(0, order, values), torch.empty_like(values)
+    assigned[order[:2]], assigned[order[2:]] = values[:2], values[2:]
+    scattered / scattered  # expect: nan
+    assigned / assigned  # expect: nan
+
+
+def test_bug_casts_to_float8_without_infinities():
+    values = torch.tensor([[1.0, 1e6], [0.0, 2.0]])
+    values.to(torch.float8_e4m3fnuz)  # expect: nan
+    values.t().to(torch.float8_e5m2fnuz)  # expect: nan
+    values.clamp(max=2).to(torch.float8_e4m3fnuz)
+
+
+def test_bug_running_statistics_overflow():
+    nn.BatchNorm1d(1).half()(torch.tensor([[-3e4], [3e4]], dtype=torch.float16))  # expect: overflow
+
+
+def test_bug_in_sparse_and_nested_tensors():
+    sparse = torch.tensor([[3e38, 0.0, 3e38]]).to_sparse()
+    sparse @ torch.ones(3, 1)  # expect: overflow
+    sparse * 2  # expect: overflow
+    sparse.to_sparse_csr() * 2  # expect: overflow
+    torch.nested.nested_tensor([torch.ones(2), -torch.ones(3)]).sqrt()  # expect: nan

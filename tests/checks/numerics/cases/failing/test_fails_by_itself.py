@@ -38,8 +38,8 @@ def test_fails_for_another_reason():
     raise KeyError("unrelated")
 
 
-def test_sparse_input():
-    torch.tensor([[3e38, 3e38]]).to_sparse() @ torch.ones(2, 1)
+def test_opaque_input():
+    (torch.tensor([[3e38, 3e38]]).to_mkldnn() * 2).to_dense()
 
 
 @pytest.mark.gpucheck_ignore("nan", reason="known")
@@ -97,3 +97,8 @@ def test_scan_agrees_with_torch_on_random_views(dtype):
         [operand] = operands_in(view)
         assert operand.kinds == wide.isnan().any() + 2 * wide.isposinf().any() + 4 * wide.isneginf().any()
         np.testing.assert_array_equal(operand.values().real, wide.numpy())
+
+
+def test_filled_through_a_mask():
+    values = torch.empty(4).masked_fill_(torch.ones(4, dtype=torch.bool), 0)
+    values / values
