@@ -109,11 +109,6 @@ class GuardsCheck(Check):
             parts.append(f"{counted(number['claims proved'], 'graph')} proved to serve a marked range")
         if number["recalled"]:
             parts.append(f"{counted(number['recalled'], 'verdict')} from pytest's cache")
-        if number["loaded"]:
-            parts.append(
-                f"the backend's own decisions were not seen for {counted(number['loaded'], 'graph')} that it "
-                "loaded from its cache (TORCHINDUCTOR_FORCE_DISABLE_CACHES=1 shows them)"
-            )
         return "; ".join(parts) or "no graph to prove"
 
     def probes(self) -> Iterator[Probe]:

@@ -24,7 +24,10 @@ def soundness_work(graph: Graph) -> Iterator[Result]:
     else:
         yield Count("undecided" if graph.unchecked else "static")
     if graph.from_cache:
-        yield Count("loaded")
+        yield Unchecked(
+            "the backend loaded a dynamic graph from its cache, so its own decisions were not seen "
+            "(TORCHINDUCTOR_FORCE_DISABLE_CACHES=1 shows them)"
+        )
 
 
 class ClaimWatch:

@@ -42,6 +42,18 @@ def test_graph_break():
         torch._dynamo.graph_break()
         return y[1:] + 1
     run(fn)
+
+def test_backend_loads_from_its_cache():
+    def backend(graph, inputs):
+        torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"] += 1  # As Inductor counts it.
+        return graph
+    torch.compile(lambda x: x[2:] * 3, backend=backend, dynamic=True)(torch.randn(30))
+
+def test_backend_decides_late():
+    def backend(graph, inputs):
+        size = next(value for value in inputs if isinstance(value, torch.SymInt))
+        return lambda *arguments: (bool(size > 20), graph(*arguments))[1]
+    torch.compile(lambda x: x[3:] * 4, backend=backend, dynamic=True)(torch.randn(30))
 """
 ON_IMPORT = """
 import torch
@@ -95,7 +107,9 @@ def test_late_findings_under_xdist_then_last_failed(tmp_path):
     assert {test for test, outcome in first.outcomes.items() if outcome == "failed"} == failing
     assert first.unchecked("test_guards_filtered_out") == ["guard_filter_fn removed the shape guards"]
     assert "another was compiled at test_a.py:33" in first.unchecked("test_graph_break")[0]
-    assert "guards: 8 dynamic graphs: 3 proved, 4 unsound, 1 undecided" in first.output
+    assert "from its cache" in first.unchecked("test_backend_loads_from_its_cache")[0]
+    assert "after it had fixed the guards" in first.unchecked("test_backend_decides_late")[0]
+    assert "guards: 10 dynamic graphs: 5 proved, 4 unsound, 1 undecided" in first.output
     assert "from pytest's cache" not in first.output
 
     second = run_pytest(tmp_path, *GUARDS, "-pcacheprovider", "--lf")

@@ -88,6 +88,7 @@ class Hooks:
             self._after(shapes.ShapeEnv, f"create_unbacked_sym{kind}", self._read_from_data)
         self._after_decision(shapes.ShapeEnv, "evaluate_sym_node", 1, self._evaluated)
         self._after_decision(SymNode, "expect_true", 0, self._decided)
+        self._after(shapes.ShapeEnv, "_check_frozen", self._guarded_late)
         self._after(shapes, "_static_eval_sym_bool", self._known_statically)
         for method in ("maybe_as_int", "maybe_as_float", "maybe_as_bool"):
             self._after_if_known(method)
@@ -275,6 +276,10 @@ class Hooks:
             return
         self._decided(outcome, node)
 
+    def _guarded_late(self, _: None, env: Any, *args: Any, **kwargs: Any) -> None:
+        if env.frozen:  # As for a backward graph, which is lowered at the first backward pass.
+            self._complain("torch took a decision on a size after it had fixed the guards, and added none")
+
     def _known_statically(self, outcome: bool | None, value: Any) -> None:
         if outcome is None:
             return
@@ -309,7 +314,9 @@ class Hooks:
     def _compiled(self, _: None, manager: Any, builder: Any, guards: Sequence[Any], *rest: Any) -> None:
         output = manager.output_graph
         env = getattr(output, "shape_env", None)
-        if env is None or output.export:  # Guards loaded from a file, or a stage of an export.
+        if env is None and any(guard.create_fn_name() == "SHAPE_ENV" and guard.code_list for guard in guards):
+            self._complain("a dynamic graph was loaded with its guards, so its tracing was not seen")
+        if env is None or output.export:  # The latter is a stage of an export.
             return
         code = builder.f_code
         home = places.user_frames(((code.co_filename, code.co_firstlineno, code.co_name),))
