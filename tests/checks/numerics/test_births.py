@@ -13,7 +13,7 @@ NUMERICS = ("--gpucheck", "--gpucheck-checks=numerics")
 
 @pytest.fixture(scope="module")
 def outcome():
-    return run_pytest(CASES, *NUMERICS, *map(str, CASES.glob("test_*.py")), "failing")
+    return run_pytest(CASES, *NUMERICS, *map(str, CASES.glob("test_*.py")), "failing", device="sim")
 
 
 @pytest.mark.parametrize("test", LABELLED)
@@ -55,6 +55,19 @@ def test_an_unrelated_failure_does_not_revive_an_inspected_birth(outcome):
 def test_an_input_that_cannot_be_read_is_not_passed_as_clean(outcome):
     assert "cannot be read" in outcome.unchecked("test_opaque_input")[0]
     assert "may still be partly uninitialised" in outcome.unchecked("test_filled_through_a_mask")[0]
+
+
+def test_a_replay_is_not_passed_as_clean(outcome):
+    assert outcome.unchecked("test_replay") == [
+        "the operators in a CUDA graph are not screened for NaN and Inf"
+    ]
+
+
+def test_a_triton_kernel_is_not_passed_as_clean_if_it_leaves_nan(outcome):
+    if outcome.outcomes["test_unscreened.py::test_kernel[0]"] == "skipped":
+        pytest.skip("needs Triton")
+    assert "left NaN or Inf" in outcome.unchecked("test_kernel[0]")[0]
+    assert outcome.unchecked("test_kernel[1]") == []
 
 
 def test_a_loop_is_one_finding_with_a_count(outcome):
