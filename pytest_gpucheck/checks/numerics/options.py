@@ -6,13 +6,12 @@ import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from pytest_gpucheck.checks.numerics.watch.conditions import BadWatchpoint
-from pytest_gpucheck.checks.numerics.watch.targets import KINDS, Target
-from pytest_gpucheck.checks.numerics.watch.watchpoint import Watchpoint
 from pytest_gpucheck.settings.settings import Setting
 
 if TYPE_CHECKING:
     import pytest
+
+    from pytest_gpucheck.checks.numerics.watch.watchpoint import Watchpoint
 
 MARKER = "gpucheck_watch"
 MARKERS = {
@@ -22,11 +21,16 @@ _ONE_WATCHPOINT = re.compile(r"[^\s,]\S*(?:\s(?:(?!,\w+:).)*)?")  # Targets, the
 
 
 def from_line(line: str) -> Watchpoint:
+    from pytest_gpucheck.checks.numerics.watch.watchpoint import Watchpoint
+
     return Watchpoint.parse(line.split())
 
 
 def from_marker(marker: pytest.Mark) -> tuple[Watchpoint, dict[str, Any]]:
     """The watchpoint, and the arguments that say how to add it."""
+    from pytest_gpucheck.checks.numerics.watch.conditions import BadWatchpoint
+    from pytest_gpucheck.checks.numerics.watch.watchpoint import Watchpoint
+
     given = dict(zip(("target", "condition"), marker.args, strict=False)) | dict(marker.kwargs)
     if len(marker.args) > 2 or not {"target", "condition"} <= given.keys():
         raise BadWatchpoint(f"expected {MARKER}(TARGET, CONDITION, NAME=VALUE, ...).")
@@ -44,13 +48,15 @@ def _watch_lines(lines: Iterable[str]) -> list[str]:
     for line in kept:
         try:
             from_line(line)
-        except BadWatchpoint as error:
+        except ValueError as error:
             raise ValueError(f"'{line}': {error}") from None
     return kept
 
 
 def _dump_targets(given: str | Iterable[str]) -> list[str]:
     """A pattern with no kind stands for every kind."""
+    from pytest_gpucheck.checks.numerics.watch.targets import KINDS, Target
+
     text = given if isinstance(given, str) else " ".join(given)
     patterns = text.replace(",", " ").split() or ["*"]
     spelt_out = [
@@ -76,7 +82,7 @@ DUMP = Setting(
 DUMP_ONLY: Setting[list[str]] = Setting(
     "gpucheck_dump_only",
     "The tensors to dump, such as 'grad:*,output:encoder.*'. By default, all.",
-    _dump_targets(""),
+    ["param:*", "grad:*", "buffer:*", "input:*", "output:*"],
     "linelist",
     metavar="PATTERN",
     clean=_dump_targets,
