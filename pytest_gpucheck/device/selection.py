@@ -10,18 +10,27 @@ from collections.abc import Callable
 from typing import Any
 
 from pytest_gpucheck.api.check import CannotStart, DeviceKind, Run
-from pytest_gpucheck.settings.settings import DEVICE, Setting
+from pytest_gpucheck.device.cards import A100, CARDS
+from pytest_gpucheck.settings.settings import DEVICE, Setting, unknown_name
 
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 MAX_SIMULATED_DEVICES = 8
 _PROBE_SECONDS = 20
 
 
-def _byte_count(text: str | int) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmg]?)(?:i?b)?", str(text).strip().lower())
-    if not match or (size := int(float(match[1]) * _UNITS[match[2]])) < 1 << 20:
-        raise ValueError(f"'{text}' is not a size of 1 MiB or more, such as '2GiB' or '512MiB'.")
+def _byte_count(text: str | int) -> int | str:
+    if text == "":
+        return text
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?)\s*([kmg]?)(?:i?b)?", str(text).strip().lower())
+    if not match or not 1 << 20 <= (size := int(float(match[1]) * _UNITS[match[2]])) <= 1 << 46:
+        raise ValueError(f"'{text}' is not a size from 1 MiB to 64 TiB, such as '2GiB' or '512MiB'.")
     return size
+
+
+def _model(text: str) -> str:
+    if (model := text.strip().upper()) not in CARDS:
+        raise ValueError(unknown_name("GPU", text, CARDS))
+    return model
 
 
 def _device_count(count: int) -> int:
@@ -31,11 +40,14 @@ def _device_count(count: int) -> int:
 
 
 SIM_DEVICES = Setting("gpucheck_sim_devices", "The number of simulated GPUs.", 2, "int", clean=_device_count)
-SIM_MEMORY = Setting("gpucheck_sim_memory", "The memory of each simulated GPU.", 2 << 30, clean=_byte_count)
+SIM_GPU = Setting("gpucheck_sim_gpu", f"The GPU to simulate: {', '.join(CARDS)}.", A100.model, clean=_model)
+SIM_MEMORY: Setting[int | str] = Setting(
+    "gpucheck_sim_memory", "The memory of each simulated GPU, if not the card's own.", "", clean=_byte_count
+)
 REAL_GPU: Setting[list[str]] = Setting(
     "gpucheck_real_gpu", "Node id patterns of tests to skip on the simulator, one per line.", [], "linelist"
 )
-SETTINGS: tuple[Setting[Any], ...] = (SIM_DEVICES, SIM_MEMORY, REAL_GPU)
+SETTINGS: tuple[Setting[Any], ...] = (SIM_GPU, SIM_DEVICES, SIM_MEMORY, REAL_GPU)
 
 
 def has_real_gpu() -> bool:
@@ -84,7 +96,7 @@ def open_device(run: Run, needed: bool, *, in_child: bool = False) -> DeviceKind
     if not in_child:
         simulator.stand_in_for_hidden_gpus()
     try:
-        simulator.install(run[SIM_DEVICES], run[SIM_MEMORY])
+        simulator.install(run[SIM_DEVICES], int(run[SIM_MEMORY] or 0), CARDS[run[SIM_GPU]])
     except CannotStart as error:
         raise CannotStart(
             f"the simulated GPU cannot start: {error}\n"

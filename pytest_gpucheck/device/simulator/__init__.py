@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
+
+from pytest_gpucheck.device.cards import A100, Card
 
 _VISIBLE, _IGNORED = "CUDA_VISIBLE_DEVICES", "GPUCHECK_IGNORED_VISIBLE_DEVICES"
 _description: str | None = None
+_card = A100
 
 
 def stand_in_for_hidden_gpus() -> None:
@@ -14,9 +18,9 @@ def stand_in_for_hidden_gpus() -> None:
         os.environ[_IGNORED] = visible
 
 
-def install(devices: int, memory_bytes: int) -> None:
+def install(devices: int, memory_bytes: int = 0, model: Card = A100) -> None:
     """Before anything uses CUDA; it cannot be undone. CUDA_VISIBLE_DEVICES can lower the count."""
-    global _description
+    global _description, _card
     if _description is None:
         from pytest_gpucheck.instrument.versions import import_torch
 
@@ -25,12 +29,17 @@ def install(devices: int, memory_bytes: int) -> None:
             visible = min(devices, len(torch.cuda._parse_visible_devices()))
         from pytest_gpucheck.device.simulator.startup import offer_nvidia_smi, start
 
-        _description = start(visible, memory_bytes)
-        offer_nvidia_smi(devices, memory_bytes)  # Like the real one, it lists hidden GPUs too.
+        _card = dataclasses.replace(model, total_memory=memory_bytes or model.total_memory)
+        _description = start(visible, _card)
+        offer_nvidia_smi(devices, _card)  # Like the real one, it lists hidden GPUs too.
 
 
 def is_installed() -> bool:
     return _description is not None
+
+
+def card() -> Card:
+    return _card
 
 
 def describe() -> str:

@@ -1,4 +1,4 @@
-"""A stand-in for the nvidia-smi program, with which test suites count the GPUs.
+"""A stand-in for the nvidia-smi program, with which test suites count the GPUs and monitors log them.
 
 It also runs as that program, so it imports only the standard library.
 """
@@ -16,8 +16,26 @@ import tempfile
 from pathlib import Path
 
 _PROGRAM = "nvidia-smi"
-_ALIASES = {"gpu_name": "name", "gpu_uuid": "uuid"}
+_ALIASES = {"gpu_name": "name", "gpu_uuid": "uuid", "gpu_bus_id": "pci.bus_id"}
+_UNITS = {"memory": "MiB", "utilization": "%", "fan": "%", "power": "W"}
+_NO_SENSOR = "[N/A]"
 Gpu = dict[str, str]  # By the names of --query-gpu.
+
+
+def idle_gpu(index: int, count: int, name: str, uuid: object, capability: str, mebibytes: int) -> Gpu:
+    """Each process simulates its own devices, so this program sees none in use."""
+    sensors = ("fan.speed", "temperature.gpu", "temperature.memory", "power.draw", "power.limit")
+    return {
+        "index": str(index),
+        "count": str(count),
+        "name": name,
+        "uuid": f"GPU-{uuid}",
+        "pci.bus_id": f"00000000:{index:02X}:00.0",
+        "compute_cap": capability,
+        **dict.fromkeys(("memory.total", "memory.free"), str(mebibytes)),
+        **dict.fromkeys(("memory.used", "memory.reserved", "utilization.gpu", "utilization.memory"), "0"),
+        **dict.fromkeys(sensors, _NO_SENSOR),
+    }
 
 
 def put_on_path(gpus: list[Gpu], cache: Path) -> None:
@@ -48,18 +66,18 @@ def _lines(gpus: list[Gpu], arguments: list[str]) -> list[str]:
     if unknown:
         raise KeyError(unknown[0])
     if options.id:
-        by_id = {gpu[field]: gpu for gpu in gpus for field in ("index", "uuid")}
+        by_id = {gpu[field]: gpu for gpu in gpus for field in ("index", "uuid", "pci.bus_id")}
         gpus = [by_id[name] for name in options.id.split(",")]
     if not options.query_gpu:
         return [f"GPU {gpu['index']}: {gpu['name']} (UUID: {gpu['uuid']})" for gpu in gpus]
     fields = [_ALIASES.get(field.strip(), field.strip()) for field in options.query_gpu.split(",")]
-    units = ["MiB" * field.startswith("memory.") for field in fields]
+    units = [_UNITS.get(field.partition(".")[0], "") for field in fields]
     rows = [[f"{field} [{unit}]" if unit else field for field, unit in zip(fields, units, strict=True)]]
     if "nounits" in options.format:
         units = [""] * len(fields)
-    rows += [
-        [f"{gpu[field]} {unit}".strip() for field, unit in zip(fields, units, strict=True)] for gpu in gpus
-    ]
+    for gpu in gpus:
+        values = zip((gpu[field] for field in fields), units, strict=True)
+        rows.append([f"{value} {unit}" if unit and value != _NO_SENSOR else value for value, unit in values])
     return [", ".join(row) for row in rows["noheader" in options.format :]]
 
 

@@ -6,49 +6,38 @@ import ctypes
 import enum
 import functools
 import itertools
+import os
+import re
 import threading
 import uuid
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
 
+from pytest_gpucheck.device.cards import Card
 from pytest_gpucheck.device.simulator.library import native
 from pytest_gpucheck.device.simulator.patching import C, cuda, replace, replace_bindings
 
 # What a CPU build reports, since libraries compare torch.version.cuda once they see a GPU.
-_CUDA_VERSION = "12.8"
+_CUDA_VERSION = "13.0"
 _CUDNN_VERSION = 91002
 _NCCL_VERSION = 2 << 32 | 27 << 16 | 5
 
 
-@dataclass(frozen=True)
-class DeviceProperties:
-    """An A100's, but for the name and the memory."""
-
-    total_memory: int
+@dataclass(frozen=True, kw_only=True)
+class DeviceProperties(Card):
     uuid: uuid.UUID
     pci_bus_id: int
-    name: str = "Simulated NVIDIA GPU (gpucheck)"
-    major: int = 8
-    minor: int = 0
-    multi_processor_count: int = 108
-    max_threads_per_multi_processor: int = 2048
+    gcnArchName: str
     max_threads_per_block: int = 1024
     regs_per_multiprocessor: int = 65536
     warp_size: int = 32
     shared_memory_per_block: int = 48 << 10
-    shared_memory_per_block_optin: int = 163 << 10
-    shared_memory_per_multiprocessor: int = 164 << 10
-    L2_cache_size: int = 40 << 20
-    clock_rate: int = 1_410_000
-    memory_clock_rate: int = 1_215_000
-    memory_bus_width: int = 5120
     is_integrated: int = 0
     is_multi_gpu_board: int = 0
     pci_device_id: int = 0
     pci_domain_id: int = 0
-    gcnArchName: str = "Simulated NVIDIA GPU (gpucheck)"
 
 
 class Runtime:
@@ -165,12 +154,25 @@ def _claim_cudnn() -> None:
     replace(cudnn.m, "is_acceptable", lambda tensor: False)
 
 
-def properties_of(devices: int, memory_bytes: int) -> list[DeviceProperties]:
-    return [DeviceProperties(memory_bytes, uuid.UUID(int=index + 1), index) for index in range(devices)]
+def _workspace_size(card: Card) -> int:
+    """As torch reads CUBLAS_WORKSPACE_CONFIG. A device that was made tiny on purpose has no room for one."""
+    parts = re.findall(r":(\d{1,9}):(\d{1,3})", os.environ.get("CUBLAS_WORKSPACE_CONFIG", ""))
+    size = sum(int(kibibytes) * int(count) for kibibytes, count in parts or [(4096, 2), (16, 8)]) << 10
+    return size if card.total_memory >= 1 << 30 else 0
 
 
-def install(devices: int, memory_bytes: int) -> None:
-    properties = properties_of(devices, memory_bytes)
+def properties_of(devices: int, card: Card) -> list[DeviceProperties]:
+    return [
+        DeviceProperties(
+            **asdict(card), uuid=uuid.UUID(int=index + 1), pci_bus_id=index, gcnArchName=card.name
+        )
+        for index in range(devices)
+    ]
+
+
+def install(devices: int, card: Card) -> None:
+    properties = properties_of(devices, card)
+    native.set_workspace_size(_workspace_size(card))
     if not C._has_cuda:
         _pose_as_cuda_build()
     major, minor = (int(part) for part in str(torch.version.cuda).split(".")[:2])
@@ -192,11 +194,11 @@ def install(devices: int, memory_bytes: int) -> None:
             "_cuda_maybeExchangeDevice": maybe_exchange,
             "_cuda_hasPrimaryContext": lambda device: native.has_context(device),
             "_cuda_canDeviceAccessPeer": lambda device, peer: device != peer,
-            "_cuda_getArchFlags": lambda: "sm_80",
+            "_cuda_getArchFlags": lambda: f"sm_{card.capability}",
             "_cuda_getCompiledVersion": lambda: major * 1000 + minor * 10,
             "_cuda_getCurrentBlasHandle": lambda: _current_handle("blas"),
             "_cuda_getCurrentSolverHandle": lambda: _current_handle("solver"),
-            "_cuda_clearCublasWorkspaces": lambda: None,
+            "_cuda_clearCublasWorkspaces": lambda: native.clear_workspaces(),
             "_cuda_lock_mutex": lambda: None,
             "_cuda_unlock_mutex": lambda: None,
             "_nccl_version": lambda: _NCCL_VERSION,

@@ -10,6 +10,7 @@ import torch
 
 from pytest_gpucheck.api.check import CannotStart
 from pytest_gpucheck.device import gaps
+from pytest_gpucheck.device.cards import Card
 from pytest_gpucheck.device.simulator import (
     attention,
     comm,
@@ -34,16 +35,16 @@ from pytest_gpucheck.instrument.imports import ImportWatcher
 _PARTS = (operators, attention, streams, memory, history, graphs, comm, sharing, limits)
 
 
-def start(devices: int, memory_bytes: int) -> str:
+def start(devices: int, card: Card) -> str:
     """Returns the words for the header."""
     if torch.version.hip:
         raise CannotStart("it does not work with torch's ROCm build.")
     if cuda.is_initialized():
         raise CannotStart("a plugin or conftest has already used the real GPU.")
-    native.install(devices, memory_bytes, gaps.message(""))
+    native.install(devices, card.total_memory, gaps.message(""))
     gaps.add_source(native.take_gaps)
     try:
-        runtime.install(devices, memory_bytes)
+        runtime.install(devices, card)
         for part in _PARTS:
             part.install()
         for part in (runtime, *_PARTS):
@@ -62,21 +63,18 @@ def start(devices: int, memory_bytes: int) -> str:
     except Exception as error:
         raise CannotStart(f"it does not work with torch {torch.__version__} ({error!r}).") from error
     atexit.register(native.drain_autograd_threads)
-    size = f"{memory_bytes / (1 << 30):.3g} GiB" if memory_bytes >= 1 << 30 else f"{memory_bytes >> 20} MiB"
-    return f"{devices} simulated GPU{'s' * (devices != 1)} of {size} (aot_eager stands in for Inductor)"
+    memory_bytes = card.total_memory
+    size = f"{memory_bytes / (1 << 30):g} GiB" if memory_bytes >= 1 << 30 else f"{memory_bytes >> 20} MiB"
+    gpus = f"{devices} simulated GPU{'s' * (devices != 1)}"
+    return f"{gpus} of {size} ({card.model}; aot_eager stands in for Inductor)"
 
 
-def offer_nvidia_smi(devices: int, memory_bytes: int) -> None:
+def offer_nvidia_smi(devices: int, card: Card) -> None:
     gpus = [
-        {
-            "index": str(index),
-            "count": str(devices),
-            "name": gpu.name,
-            "uuid": f"GPU-{gpu.uuid}",
-            "compute_cap": f"{gpu.major}.{gpu.minor}",
-            "memory.total": str(gpu.total_memory >> 20),
-        }
-        for index, gpu in enumerate(runtime.properties_of(devices, memory_bytes))
+        nvidia_smi.idle_gpu(
+            index, devices, gpu.name, gpu.uuid, f"{gpu.major}.{gpu.minor}", gpu.total_memory >> 20
+        )
+        for index, gpu in enumerate(runtime.properties_of(devices, card))
     ]
     with contextlib.suppress(OSError):  # With a read-only cache, a test that needs it is not checked.
         nvidia_smi.put_on_path(gpus, cache_folder())

@@ -43,16 +43,16 @@ def test_program_passes_and_is_checked(outcome, program):
 @pytest.mark.parametrize(
     ("test", "result", "reason"),
     [
-        ("test_sparse", "skipped", "does not support sparse tensors"),
         ("test_nested", "skipped", "does not support nested tensors"),
         ("test_jiterator", "skipped", "does not support jiterator kernels"),
         ("test_cudnn", "skipped", "aten::cudnn_grid_sampler, which has no CPU kernel"),
         ("test_utilization", "skipped", "does not support torch.cuda.utilization"),
-        ("test_temperature", "skipped", "does not support this use of nvidia-smi"),
+        ("test_clocks", "skipped", "does not support this use of nvidia-smi"),
         ("test_ahead_of_time", "skipped", "does not support AOTInductor"),
-        ("test_in_backward", "skipped", "does not support sparse tensors"),
+        ("test_in_backward", "skipped", "does not support nested tensors"),
         ("test_extension", "skipped", "code that calls CUDA itself"),
-        ("test_caught", "passed", "does not support sparse tensors"),
+        ("test_caught", "passed", "does not support nested tensors"),
+        ("test_fallback_that_fails", "failed", "does not support nested tensors"),
         ("test_marked", "skipped", "needs a real GPU: compares with Philox"),
         ("test_listed", "skipped", "needs a real GPU: measures bandwidth"),
     ],
@@ -64,25 +64,32 @@ def test_limit_is_named_and_never_counts_as_clean(outcome, test, result, reason)
 
 def test_failure_says_where_it_ran(outcome):
     assert results_of(outcome, f"{LIMITS}::test_hard_coded_numbers") == {"failed"}
-    assert outcome.output.count("This test ran on gpucheck's simulated GPU") == 1
-    assert "2 simulated GPUs of 2 GiB (aot_eager stands in for Inductor)" in outcome.output
+    assert outcome.output.count("This test ran on gpucheck's simulated GPU") == 2
+    assert "2 simulated GPUs of 40 GiB (A100; " in outcome.output
 
 
-def test_settings_and_visible_devices(tmp_path):
-    (tmp_path / "test_size.py").write_text(
-        "import torch\n"
-        "def test_size():\n"
-        "    assert torch.cuda.device_count() == 3 and torch.cuda.mem_get_info(2)[1] == 64 << 20\n"
+def test_one_feature_has_one_reason(outcome):
+    assert outcome.unchecked("test_expects_another_error") == outcome.unchecked("test_utilization")
+
+
+def test_other_card_with_more_memory_than_the_host():
+    options = ("-ogpucheck_sim_gpu=t4", "-ogpucheck_sim_devices=4", "-ogpucheck_sim_memory=16384GiB")
+    env = {"CUDA_VISIBLE_DEVICES": "4,5,6"}
+    done = run_pytest(
+        CASES, "on_a_t4.py", "--gpucheck", "--gpucheck-checks=races", *options, device="sim", env=env
     )
-    options = ("--gpucheck", "-ogpucheck_sim_devices=4", "-ogpucheck_sim_memory=64MiB")
-    done = run_pytest(tmp_path, *options, device="sim", env={"CUDA_VISIBLE_DEVICES": "4,5,6"})
-    assert done.exit_code == 0 and "3 simulated GPUs of 64 MiB" in done.output
+    assert done.exit_code == 0 and "3 simulated GPUs of 16384 GiB (T4; " in done.output
+    too_large = (
+        "gpucheck's simulated GPU does not support a test that needs more memory than this machine has free"
+    )
+    assert done.unchecked() == done.unchecked("test_larger_than_the_host") == [too_large] * 2
 
 
 @pytest.mark.parametrize(
     ("option", "env", "words"),
     [
         ("-ogpucheck_sim_memory=lots", {}, "'lots' is not a size"),
+        ("-ogpucheck_sim_gpu=H900", {}, "unknown GPU 'H900'. Choose from: T4, A100, L4."),
         ("-ogpucheck_sim_devices=9", {}, "9 is not between 1 and 8"),
         ("-q", {"CXX": "no-such-compiler", "GPUCHECK_CACHE": "empty"}, "CXX names 'no-such-compiler'"),
     ],

@@ -44,11 +44,12 @@ inline void check_context() {
 struct Gaps {
   std::string prefix;
   std::set<std::string> asked_for;
+  std::mutex mutex;  // Its own, since a gap can come up under state_mutex.
 };
 
 [[noreturn]] inline void not_simulated(const std::string& feature) {
   auto& gaps = forever<Gaps>();
-  std::lock_guard lock(state_mutex);
+  std::lock_guard lock(gaps.mutex);
   gaps.asked_for.insert(feature);
   C10_THROW_ERROR(NotImplementedError, gaps.prefix + feature);
 }

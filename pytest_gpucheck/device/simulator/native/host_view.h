@@ -1,7 +1,7 @@
 // One call's translation between CUDA tensors and CPU tensors over the same bytes.
 #pragma once
 #include "graphs.h"
-#include "kernels.h"
+#include "sparse.h"
 
 namespace simulator {
 
@@ -20,7 +20,6 @@ void map_tensors(IValue& value, Change change) {
 inline void require_dense(const Tensor& tensor) {
   if (tensor.is_nested()) not_simulated("nested tensors");
   if (tensor.is_quantized()) not_simulated("quantized tensors");
-  if (tensor.layout() != kStrided) not_simulated("sparse tensors");
 }
 
 class HostView {
@@ -35,6 +34,10 @@ class HostView {
   Tensor to_host(const Tensor& tensor) {
     if (!tensor.is_cuda()) return tensor;
     if (auto* known = find(tensors_, tensor.unsafeGetTensorImpl(), &Pair<Tensor>::device)) return known->host;
+    if (is_sparse(tensor)) {
+      Tensor host = sparse_on(kCPU, tensor, [&](const Tensor& part) { return to_host(part); });
+      return tensors_.emplace_back(Pair<Tensor>{tensor, std::move(host)}).host;
+    }
     Tensor host = at::detail::make_tensor<TensorImpl>(to_host(tensor.storage()), DispatchKeySet(DispatchKey::CPU), tensor.dtype());
     host.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(), tensor.storage_offset());
     if (tensor.is_conj()) host._set_conj(true);
@@ -52,6 +55,7 @@ class HostView {
   Tensor to_device(const Tensor& result) {
     if (!result.is_cpu()) return result;
     if (auto* known = find(tensors_, result.unsafeGetTensorImpl(), &Pair<Tensor>::host)) return known->device;
+    if (is_sparse(result)) return sparse_on(gpu(), result, [&](const Tensor& part) { return to_device(part); });
     require_dense(result);
     result.unsafeGetTensorImpl()->set_storage_keep_dtype(to_device(result.storage()));
     result.unsafeGetTensorImpl()->_change_backend_component_keys(gpu());
@@ -65,7 +69,11 @@ class HostView {
       device.set_data_ptr_noswap(upload(host));
       device.set_nbytes(host.nbytes());
     }
-    for (auto& [device, host] : tensors_) {
+    for (auto& [device, host] : tensors_) {  // A sparse tensor comes after its parts.
+      if (is_sparse(device)) {
+        if (has_changed(device, host)) assign_parts(device, host, [&](const Tensor& part) { return to_device(part); });
+        continue;
+      }
       auto* impl = device.unsafeGetTensorImpl();
       if (Storage storage = to_device(host.storage()); !storage.is_alias_of(device.storage()))
         impl->set_storage_keep_dtype(std::move(storage));
@@ -94,6 +102,12 @@ class HostView {
     for (auto& pair : pairs)
       if (identity(pair.*side) == wanted) return &pair;
     return nullptr;
+  }
+
+  bool has_changed(const Tensor& sparse, const Tensor& host) {
+    auto is_alias = [&](const Tensor& part, const Tensor& on_host) { return part.is_same(argument_of(on_host)); };
+    return sparse.sizes() != host.sizes() || !std::ranges::equal(parts_of(sparse), parts_of(host), is_alias) ||
+           (sparse.layout() == kSparse && coordinates(sparse).coalesced() != coordinates(host).coalesced());
   }
 
   static DataPtr upload(const Storage& host) {

@@ -35,9 +35,33 @@ void refuse_operator(const OperatorHandle& op, Stack*) {
 }
 
 void refuse_layout(const OperatorHandle&, DispatchKeySet keys, Stack*) {
-  not_simulated(keys.has(DispatchKey::NestedTensor) ? "nested tensors"
-                : keys.has(DispatchKey::Quantized)  ? "quantized tensors"
-                                                    : "sparse tensors");
+  not_simulated(keys.has(DispatchKey::NestedTensor) ? "nested tensors" : "quantized tensors");
+}
+
+// For a CPU kernel that touches no bytes itself, and so takes CUDA tensors as they are.
+template <DispatchKey key>
+void run_as_it_is(const OperatorHandle& op, Stack* stack) {
+  op.redispatchBoxed(DispatchKeySet(key), stack);
+}
+
+bool is_view(const OperatorHandle& op) {
+  auto& returns = op.schema().returns();
+  return !returns.empty() && returns[0].alias_info() && !returns[0].alias_info()->isWrite();
+}
+
+template <DispatchKey host, DispatchKey device>
+std::optional<torch::CppFunction> sparse_kernel(const OperatorHandle& op) {
+  using torch::CppFunction;
+  if (!op.hasKernelForDispatchKey(host))
+    return op.hasKernelForDispatchKey(device) ? std::optional(CppFunction::makeFromBoxedFunction<&refuse_operator>()) : std::nullopt;
+  // These leave the bytes to dense operators on the parts.
+  if (is_view(op) ||
+      is_named(op, {"_nnz", "_dimI", "_dimV", "dense_dim", "sparse_dim", "is_coalesced", "_coalesced_", "is_pinned", "_pin_memory",
+                    "_sparse_coo_tensor_with_dims", "_sparse_coo_tensor_with_dims_and_tensors", "empty", "empty_like", "zeros",
+                    "zero_", "clone", "copy_", "copy_sparse_to_sparse_", "resize_", "resize_as_sparse_", "sparse_resize_",
+                    "sparse_resize_and_clear_"}))
+    return CppFunction::makeFromBoxedFunction<&run_as_it_is<host>>();
+  return CppFunction::makeFromBoxedFunctor(std::make_unique<OnHost>(op));
 }
 
 std::optional<torch::CppFunction> cuda_kernel(const OperatorHandle& op) {
@@ -51,14 +75,11 @@ std::optional<torch::CppFunction> cuda_kernel(const OperatorHandle& op) {
   // Not `convolution`: the tracer passes over it, and records the `_convolution` that it calls.
   bool runs_on_cpu = op.hasKernelForDispatchKey(DispatchKey::CPU) ||
                      is_named(op, {"_convolution", "convolution_backward", "ldexp", "ldexp_"});
-  auto& returns = op.schema().returns();
-  bool is_view = !returns.empty() && returns[0].alias_info() && !returns[0].alias_info()->isWrite();
-  if (runs_on_cpu && !is_view) return CppFunction::makeFromBoxedFunctor(std::make_unique<OnHost>(op));
+  if (runs_on_cpu && !is_view(op)) return CppFunction::makeFromBoxedFunctor(std::make_unique<OnHost>(op));
   if (!runs_on_cpu && !op.hasKernelForDispatchKey(DispatchKey::CUDA)) return std::nullopt;
-  // Views and composites touch no bytes themselves, so they take CUDA tensors as they are.
   if (runs_on_cpu || op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd) ||
       op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd))
-    return CppFunction::makeFromBoxedFunction<&run_cpu_kernel>();
+    return CppFunction::makeFromBoxedFunction<&run_as_it_is<DispatchKey::CPU>>();
   return CppFunction::makeFromBoxedFunction<&refuse_operator>();
 }
 
@@ -101,11 +122,17 @@ void register_kernels(const std::vector<std::string>& names) {
     if (!op) continue;
     if (auto kernel = cuda_kernel(*op)) register_kernel(name, DispatchKey::CUDA, std::move(*kernel));
     using enum DispatchKey;
-    for (auto [host, device] : {std::pair(SparseCPU, SparseCUDA), {SparseCsrCPU, SparseCsrCUDA},
-                                {NestedTensorCPU, NestedTensorCUDA}, {QuantizedCPU, QuantizedCUDA}})
+    if (auto kernel = sparse_kernel<SparseCPU, SparseCUDA>(*op)) register_kernel(name, SparseCUDA, std::move(*kernel));
+    if (auto kernel = sparse_kernel<SparseCsrCPU, SparseCsrCUDA>(*op)) register_kernel(name, SparseCsrCUDA, std::move(*kernel));
+    for (auto [host, device] : {std::pair(NestedTensorCPU, NestedTensorCUDA), {QuantizedCPU, QuantizedCUDA}})
       if (op->hasKernelForDispatchKey(host) || op->hasKernelForDispatchKey(device))
         register_kernel(name, device, torch::CppFunction::makeFromBoxedFunction<&refuse_layout>());
   }
+}
+
+SmallVector<Tensor, 3> parts_of(const Tensor& sparse) {
+  if (sparse.layout() == kSparse) return {coordinates(sparse).indices(), coordinates(sparse).values()};
+  return {compressed(sparse).compressed_indices(), compressed(sparse).plain_indices(), compressed(sparse).values()};
 }
 
 void watch_kernels(KernelWatcher watcher, bool watches) {

@@ -28,10 +28,19 @@ struct InsideKernel {
   static inline thread_local bool is_inside = false;
 };
 
-// A list is known by its items, since TorchScript gives its lists types of its own.
+inline bool is_sparse(const Tensor& tensor) {
+  return tensor.key_set().has_any(DispatchKeySet({DispatchKey::Sparse, DispatchKey::SparseCsr}));
+}
+
+// The dense tensors that hold a sparse one: its indices, and then its values.
+SmallVector<Tensor, 3> parts_of(const Tensor& sparse);
+
+// Visits dense tensors. A list is known by its items, since TorchScript gives its lists types of its own.
 template <class Visit>
 void each_tensor(const IValue& value, Visit visit) {
-  if (value.isTensor()) {
+  if (value.isTensor() && is_sparse(value.toTensor())) {
+    for (const Tensor& part : parts_of(value.toTensor())) visit(part);
+  } else if (value.isTensor()) {
     if (value.toTensor().defined()) visit(value.toTensor());
   } else if (value.isList()) {
     for (const IValue& item : value.toListRef()) each_tensor(item, visit);

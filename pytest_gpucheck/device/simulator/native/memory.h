@@ -8,6 +8,7 @@
 #include <list>
 #include <map>
 
+#include "host_memory.h"
 #include "streams.h"
 
 namespace simulator {
@@ -111,6 +112,13 @@ class DeviceMemory final : public DeviceAllocator {
     return address < start + segment.size ? &segment : nullptr;
   }
 
+  // The caller holds state_mutex.
+  void require_host_room(size_t bytes) {
+    if (host_has_room(bytes)) return;
+    for (int device = 0; device < device_count && !streams.open_captures; device++) unmap_unused(device);
+    if (!host_has_room(bytes)) not_simulated(kHostIsFull);
+  }
+
   // Until end_routing, the allocations that `filter` accepts come from `pool`.
   void begin_routing(PoolId pool, Filter filter) {
     std::lock_guard lock(state_mutex);
@@ -132,6 +140,14 @@ class DeviceMemory final : public DeviceAllocator {
 
   static size_t round_up(size_t size, size_t unit) { return (size + unit - 1) / unit * unit; }
   size_t reserved(DeviceIndex device) const { return stats_[device].reserved_bytes[0].current; }
+
+  bool host_has_room(size_t bytes) const {
+    size_t spare = host_bytes_to_spare(), at_most = bytes;
+    for (int device = 0; device < device_count; device++) at_most += reserved(device);
+    if (at_most <= spare) return true;
+    for (auto& [start, segment] : segments) bytes += untouched_bytes(start, segment.size);
+    return bytes <= spare;
+  }
 
   void count(const Segment& segment, CachingAllocator::StatArray Stats::* which, int64_t change) {
     auto& all = stats_[segment.stream.device_index()].*which;
@@ -204,8 +220,9 @@ class DeviceMemory final : public DeviceAllocator {
       if (reserved(device) + size > limit) size = needed;  // A device of a few MiB has no room to spare.
       if (size > limit || reserved(device) + size > limit) out_of_memory(device, needed);
     }
+    require_host_room(size);
     void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (start == MAP_FAILED) out_of_memory(device, needed);
+    if (start == MAP_FAILED) not_simulated(kHostIsFull);
     wanted.memory.reset((char*)start, [size](char* pages) { munmap(pages, size); });
     wanted.size = size;
     Segment& segment = segments.emplace((char*)start, std::move(wanted)).first->second;
@@ -227,7 +244,7 @@ class DeviceMemory final : public DeviceAllocator {
             " has a total capacity of ", format_size(capacity), " of which ", format_size(capacity - reserved(device)),
             " is free. Of the allocated memory ", format_size(allocated), " is allocated by PyTorch, and ",
             format_size(reserved(device) - allocated), " is reserved by PyTorch but unallocated. ",
-            "This GPU is simulated: its size is gpucheck_sim_memory in pytest's ini file."));
+            "This GPU is simulated: gpucheck_sim_gpu and gpucheck_sim_memory in pytest's ini file set its size."));
   }
 
   void unmap_unused(DeviceIndex device) {

@@ -8,6 +8,7 @@
 #include "backend.h"
 #include "entries.h"
 #include "graphs.h"
+#include "workspaces.h"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -136,6 +137,8 @@ void raise_as_torch_does(std::exception_ptr thrown) {
     raise("AcceleratorError", error);
   } catch (const OutOfMemoryError& error) {
     raise("OutOfMemoryError", error);
+  } catch (const NotImplementedError& error) {
+    PyErr_SetString(PyExc_NotImplementedError, error.what_without_backtrace());
   } catch (const Error& error) {
     PyErr_SetString(PyExc_RuntimeError, error.what_without_backtrace());
   }
@@ -174,6 +177,8 @@ void bind_memory(py::module_& m) {
   m.def("add_pool_users", [](PoolId pool, int change) { return device_memory.add_pool_users(pool, change); });
   m.def("pin", [](uintptr_t start, size_t bytes) { return pinned_memory.pin((void*)start, bytes); });
   m.def("unpin", [](uintptr_t start) { return pinned_memory.unpin((void*)start); });
+  m.def("set_workspace_size", [](size_t bytes) { workspaces.bytes = bytes; });
+  m.def("clear_workspaces", [] { workspaces.clear(); });
   m.def("host_stats", host_stats);
   m.def("reset_accumulated_host_stats", [] { pinned_memory.reset_accumulated_stats(); });
   m.def("reset_peak_host_stats", [] { pinned_memory.reset_peak_stats(); });
@@ -190,7 +195,7 @@ PYBIND11_MODULE(gpucheck_simulator, m) {
   m.def("kernels_work", kernels_work);
   m.def("drain_autograd_threads", drain_autograd_threads, py::call_guard<py::gil_scoped_release>());
   m.def("take_gaps", [] {
-    std::lock_guard lock(state_mutex);
+    std::lock_guard lock(forever<Gaps>().mutex);
     return std::exchange(forever<Gaps>().asked_for, {});
   });
   bind_devices(m);

@@ -5,16 +5,22 @@
 
 #include "pinned.h"
 #include "quirks.h"
+#include "workspaces.h"
 
 namespace simulator {
 
-// A result is made in host memory first, so one far too large for the device must be refused there.
+// A result is made in host memory first, so one far too large for the device or the host must be refused there.
 struct LimitedCpuAllocator final : Allocator {
   Allocator* original = GetAllocator(kCPU);
 
   DataPtr allocate(size_t bytes) override {
-    // A half-precision kernel may work in single precision.
-    if (InsideKernel::is_inside && bytes / 2 > device_memory.capacity) device_memory.allocate(bytes);  // Throws.
+    if (InsideKernel::is_inside && bytes >= std::min(32 * kMiB, device_memory.capacity)) {
+      // A half-precision kernel may work in single precision.
+      bool is_too_large = bytes / 2 > device_memory.capacity || (bytes > device_memory.capacity && bytes > host_bytes_to_spare());
+      if (is_too_large) device_memory.allocate(bytes);  // Throws.
+      std::lock_guard lock(state_mutex);
+      device_memory.require_host_room(bytes);
+    }
     return original->allocate(bytes);
   }
   bool is_simple_data_ptr(const DataPtr& pointer) const override { return original->is_simple_data_ptr(pointer); }
@@ -50,6 +56,7 @@ class OnHost : public OperatorKernel {
       : kernel_(host_kernel(op)),
         waits_(wait_rule(op)),
         check_devices_(device_rule(op)),
+        uses_blas_(uses_blas(op)),
         touches_data_(!only_changes_metadata(op)) {
     for (const Argument& argument : op.schema().arguments()) {
       if (argument.name() == "generator") generator_index_ = written_.size();
@@ -89,6 +96,7 @@ class OnHost : public OperatorKernel {
       run();
     }
     if (view.graph) view.graph->add_kernel(stream, replayable(op, arguments, call, random));
+    else if (uses_blas_ && are_dense_and_filled(arguments)) workspaces.use(stream);
     std::ranges::move(call, std::back_inserter(*stack));
     if (waits) streams.synchronize(stream);
   }
@@ -140,8 +148,10 @@ class OnHost : public OperatorKernel {
     InsideKernel inside;
     if (random) graph.will_draw(random);
     for (size_t i = 0; i < arguments.size(); i++) {
-      map_tensors(arguments[i], [&](const Tensor& tensor) {
+      each_tensor(arguments[i], [&](const Tensor& tensor) {
         written_[i] ? graph.will_write(tensor.storage()) : graph.will_use(tensor.storage());
+      });
+      map_tensors(arguments[i], [&](const Tensor& tensor) {
         if (tensor.is_cuda() || check_devices_) return tensor;
         Tensor frozen = tensor.clone();  // A CPU scalar is passed to a kernel by value.
         if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) frozen.unsafeGetTensorImpl()->set_wrapped_number(true);
@@ -177,7 +187,7 @@ class OnHost : public OperatorKernel {
   HostKernel kernel_;
   WaitRule waits_;
   DeviceRule check_devices_;
-  bool touches_data_;
+  bool uses_blas_, touches_data_;
   int generator_index_ = -1;
   std::vector<bool> written_;
 };

@@ -19,6 +19,17 @@ inline bool is_written(const Argument& argument) {
 
 inline bool only_changes_metadata(const OperatorHandle& op) { return is_named(op, {"resize_", "set_", "is_set_to"}); }
 
+inline bool uses_blas(const OperatorHandle& op) {
+  return is_named(op, {"mm", "bmm", "addmm", "addmm_", "_addmm_activation", "baddbmm", "baddbmm_", "addbmm", "addbmm_",
+                       "addmv", "addmv_", "dot", "vdot"});
+}
+
+inline bool are_dense_and_filled(const Stack& arguments) {
+  return std::ranges::none_of(arguments, [](const IValue& value) {
+    return value.isTensor() && (is_sparse(value.toTensor()) || !value.toTensor().numel());
+  });
+}
+
 // ---- Devices ----
 
 inline void require_same_device(Device first, Device second, std::string_view name) {
@@ -80,7 +91,20 @@ inline bool copy_waits(const Stack& arguments) {
   return !arguments[2].toBool() && to.numel() && to.is_cuda() != from.is_cuda();
 }
 
+// Sorting the indices tells the host how many differ.
+inline bool coalescing_waits(const Stack& arguments) {
+  return std::ranges::any_of(arguments, [](const IValue& value) {
+    if (!value.isTensor() || !value.toTensor().is_sparse()) return false;
+    return !coordinates(value.toTensor()).coalesced() && coordinates(value.toTensor()).nnz() > 1;
+  });
+}
+
 inline WaitRule wait_rule(const OperatorHandle& op) {
+  if (is_named(op, {"_coalesce", "_sparse_sparse_matmul", "_sparse_softmax", "_sparse_log_softmax", "hspmm", "mm", "addmm",
+                    "addmm_", "bmm", "mv"}))
+    return coalescing_waits;
+  if (op.schema().name().starts_with("aten::_to_sparse"))  // It calls nonzero.
+    return [](const Stack& arguments) { return !is_sparse(arguments[0].toTensor()) || coalescing_waits(arguments); };
   if (is_named(op, {"copy_"})) return copy_waits;
   if (is_named(op, {"index"})) return indexing_waits;
   if (is_named(op, {"_index_put_impl_"})) return index_put_waits;
@@ -110,7 +134,16 @@ inline WaitRule wait_rule(const OperatorHandle& op) {
 using HostKernel = void (*)(const OperatorHandle&, Stack*);
 
 inline void run_cpu_kernel(const OperatorHandle& op, Stack* stack) {
-  op.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), stack);
+  DispatchKeySet keys(DispatchKey::CPU);
+  auto add_layout = [&](const IValue& value) {
+    if (value.isTensor() && is_sparse(value.toTensor()))
+      keys = keys.add(value.toTensor().is_sparse() ? DispatchKey::SparseCPU : DispatchKey::SparseCsrCPU);
+  };
+  for (const IValue& value : *stack) {
+    add_layout(value);
+    if (value.isList()) std::ranges::for_each(value.toListRef(), add_layout);
+  }
+  op.redispatchBoxed(keys, stack);
 }
 
 // Runs the kernel with each tensor in the type that `widen` gives, and returns results in the first one's own type.

@@ -5,10 +5,6 @@ import pytest
 import torch
 
 
-def test_sparse():
-    torch.eye(2).to_sparse().cuda()
-
-
 def test_nested():
     torch.nested.nested_tensor([torch.ones(1), torch.ones(2)], device="cuda") * 2
 
@@ -32,7 +28,9 @@ def test_ahead_of_time():
 
 
 def test_in_backward():
-    torch.nn.Embedding(4, 2, sparse=True).cuda()(torch.tensor([1], device="cuda")).sum().backward()
+    doubled = torch.ones(2, device="cuda", requires_grad=True) * 2
+    doubled.register_hook(lambda _: test_nested())
+    doubled.sum().backward()
 
 
 @pytest.mark.parametrize(
@@ -51,7 +49,19 @@ def test_extension(error):
 
 def test_caught():
     with contextlib.suppress(Exception):
-        torch.eye(2, device="cuda").to_sparse()
+        test_nested()
+
+
+def test_fallback_that_fails():
+    try:
+        test_nested()
+    except NotImplementedError:
+        raise AssertionError("the fallback is wrong")  # noqa: B904
+
+
+def test_expects_another_error():
+    with pytest.raises(RuntimeError, match="a message of the project's own"):
+        torch.cuda.utilization()
 
 
 @pytest.mark.gpucheck_real_gpu("compares with Philox")
@@ -68,5 +78,5 @@ def test_hard_coded_numbers():
     assert torch.rand(1, device="cuda").item() == pytest.approx(0.3990, abs=1e-4)
 
 
-def test_temperature():
-    subprocess.check_output(["nvidia-smi", "--query-gpu=temperature.gpu", "--format=csv"])
+def test_clocks():
+    subprocess.check_output(["nvidia-smi", "--query-gpu=clocks.sm", "--format=csv"])

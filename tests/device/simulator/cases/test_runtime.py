@@ -6,12 +6,13 @@ import torch
 from torch import cuda
 
 MIB = 1 << 20
+TOTAL = 40960 * MIB
 
 
 def test_devices():
     assert cuda.is_available() and cuda.device_count() == torch.accelerator.device_count() == 2
     assert torch.accelerator.current_accelerator() == torch.device("cuda") and torch.backends.cuda.is_built()
-    assert cuda.get_device_properties(1).total_memory == 2048 * MIB and cuda.is_bf16_supported()
+    assert cuda.get_device_properties(1).total_memory == TOTAL and cuda.is_bf16_supported()
     assert tuple(map(int, torch.version.cuda.split("."))) >= (12, 0) and cuda.can_device_access_peer(0, 1)
     assert torch.accelerator.get_device_capability()["supported_dtypes"] >= {torch.float32, torch.bfloat16}
     with cuda.device(1):
@@ -135,7 +136,7 @@ def test_statistics_agree_with_each_other():
     del large
     assert cuda.max_memory_allocated(1) - cuda.memory_allocated(1) == 30 * MIB
     reserved = cuda.memory_reserved(1)
-    assert cuda.mem_get_info(1) == (2048 * MIB - reserved, 2048 * MIB)
+    assert cuda.mem_get_info(1) == (TOTAL - reserved, TOTAL)
     assert reserved == sum(
         segment["total_size"] for segment in cuda.memory_snapshot() if segment["device"] == 1
     )
@@ -144,20 +145,34 @@ def test_statistics_agree_with_each_other():
 
 
 def test_memory_is_limited():
-    half = torch.empty(1100 * MIB, dtype=torch.uint8, device="cuda")
-    with pytest.raises(torch.OutOfMemoryError, match="Tried to allocate 1.07 GiB.*gpucheck_sim_memory"):
-        torch.empty_like(half)
+    with pytest.raises(torch.OutOfMemoryError, match="Tried to allocate 41.00 GiB.*gpucheck_sim_memory"):
+        torch.empty(41 << 30, dtype=torch.uint8, device="cuda")
     with pytest.raises(torch.OutOfMemoryError):
         torch.ones(1, device="cuda").expand(1 << 20, 1 << 20) + 1
-    del half
-    assert torch.empty(1900 * MIB, dtype=torch.uint8, device="cuda").is_cuda  # The cache makes room.
     cuda.empty_cache()
-    cuda.set_per_process_memory_fraction(0.25)
+    cuda.set_per_process_memory_fraction((cuda.memory_reserved() + 200 * MIB) / TOTAL)
     try:
+        half = torch.empty(110 * MIB, dtype=torch.uint8, device="cuda")
         with pytest.raises(torch.OutOfMemoryError):
-            torch.empty(600 * MIB, dtype=torch.uint8, device="cuda")
+            torch.empty_like(half)
+        del half
+        assert torch.empty(190 * MIB, dtype=torch.uint8, device="cuda").is_cuda  # The cache makes room.
     finally:
         cuda.set_per_process_memory_fraction(1.0)
+
+
+def test_each_stream_keeps_a_workspace_for_products():
+    square = torch.ones(8, 8, device="cuda")
+    torch._C._cuda_clearCublasWorkspaces()
+    before = cuda.memory_allocated()
+    for stream in (cuda.Stream(), cuda.current_stream(), cuda.current_stream()):
+        stream.wait_stream(cuda.current_stream())
+        with cuda.stream(stream):
+            square @ square
+    cuda.synchronize()
+    assert cuda.memory_allocated() - before == 2 * 8_519_680
+    torch._C._cuda_clearCublasWorkspaces()
+    assert cuda.memory_allocated() == before
 
 
 @pytest.mark.parametrize("recorded", [False, True])
@@ -214,7 +229,10 @@ def test_nvidia_smi_lists_the_devices():
     assert ask("--list-gpus")[1:] == [f"GPU 1: {second.name} (UUID: GPU-{second.uuid})"]
     assert ask("--query-gpu=index,memory.total", "--format=csv") == [
         "index, memory.total [MiB]",
-        "0, 2048 MiB",
-        "1, 2048 MiB",
+        "0, 40960 MiB",
+        "1, 40960 MiB",
     ]
-    assert ask("-i", "1", "--query-gpu=count,memory.total", "--format=csv,noheader,nounits") == ["2, 2048"]
+    assert ask("-i", "1", "--query-gpu=count,memory.total", "--format=csv,noheader,nounits") == ["2, 40960"]
+    assert ask("--id=0", "--query-gpu=memory.free,utilization.gpu,fan.speed", "--format=csv,noheader") == [
+        "40960 MiB, 0 %, [N/A]"
+    ]
