@@ -44,6 +44,18 @@ void run_as_it_is(const OperatorHandle& op, Stack* stack) {
   op.redispatchBoxed(DispatchKeySet(key), stack);
 }
 
+// A new sparse tensor takes the current device for its own.
+template <DispatchKey key>
+void run_on_its_device(const OperatorHandle& op, Stack* stack) {
+  std::optional<Device> device;
+  for (const IValue& value : torch::jit::last(*stack, op.schema().arguments().size())) {
+    if (value.isDevice() && value.toDevice().is_cuda()) device = value.toDevice();
+    else if (!device && value.isTensor() && value.toTensor().defined() && value.toTensor().is_cuda()) device = value.toTensor().device();
+  }
+  OnDevice selected(gpu(device ? device->index() : -1).index());
+  run_as_it_is<key>(op, stack);
+}
+
 bool is_view(const OperatorHandle& op) {
   auto& returns = op.schema().returns();
   return !returns.empty() && returns[0].alias_info() && !returns[0].alias_info()->isWrite();
@@ -60,7 +72,7 @@ std::optional<torch::CppFunction> sparse_kernel(const OperatorHandle& op) {
                     "_sparse_coo_tensor_with_dims", "_sparse_coo_tensor_with_dims_and_tensors", "empty", "empty_like", "zeros",
                     "zero_", "clone", "copy_", "copy_sparse_to_sparse_", "resize_", "resize_as_sparse_", "sparse_resize_",
                     "sparse_resize_and_clear_"}))
-    return CppFunction::makeFromBoxedFunction<&run_as_it_is<host>>();
+    return CppFunction::makeFromBoxedFunction<&run_on_its_device<host>>();
   return CppFunction::makeFromBoxedFunctor(std::make_unique<OnHost>(op));
 }
 
