@@ -3,51 +3,16 @@
 from __future__ import annotations
 
 import os
-import re
 import signal
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 from pytest_gpucheck.api.check import CannotStart, DeviceKind, Run
-from pytest_gpucheck.device.cards import A100, CARDS
-from pytest_gpucheck.settings.settings import DEVICE, Setting, unknown_name
+from pytest_gpucheck.device.cards import CARDS
+from pytest_gpucheck.device.options import SIM_DEVICES, SIM_GPU, SIM_MEMORY
+from pytest_gpucheck.settings.settings import DEVICE
 
-_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
-MAX_SIMULATED_DEVICES = 8
 _PROBE_SECONDS = 20
-
-
-def _byte_count(text: str | int) -> int | str:
-    if text == "":
-        return text
-    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?)\s*([kmg]?)(?:i?b)?", str(text).strip().lower())
-    if not match or not 1 << 20 <= (size := int(float(match[1]) * _UNITS[match[2]])) <= 1 << 46:
-        raise ValueError(f"'{text}' is not a size from 1 MiB to 64 TiB, such as '2GiB' or '512MiB'.")
-    return size
-
-
-def _model(text: str) -> str:
-    if (model := text.strip().upper()) not in CARDS:
-        raise ValueError(unknown_name("GPU", text, CARDS))
-    return model
-
-
-def _device_count(count: int) -> int:
-    if not 1 <= count <= MAX_SIMULATED_DEVICES:
-        raise ValueError(f"{count} is not between 1 and {MAX_SIMULATED_DEVICES}.")
-    return count
-
-
-SIM_DEVICES = Setting("gpucheck_sim_devices", "The number of simulated GPUs.", 2, "int", clean=_device_count)
-SIM_GPU = Setting("gpucheck_sim_gpu", f"The GPU to simulate: {', '.join(CARDS)}.", A100.model, clean=_model)
-SIM_MEMORY: Setting[int | str] = Setting(
-    "gpucheck_sim_memory", "The memory of each simulated GPU, if not the card's own.", "", clean=_byte_count
-)
-REAL_GPU: Setting[list[str]] = Setting(
-    "gpucheck_real_gpu", "Node id patterns of tests to skip on the simulator, one per line.", [], "linelist"
-)
-SETTINGS: tuple[Setting[Any], ...] = (SIM_GPU, SIM_DEVICES, SIM_MEMORY, REAL_GPU)
 
 
 def has_real_gpu() -> bool:

@@ -45,9 +45,9 @@ def markers() -> dict[str, str]:
 
 def settings_of_checking() -> list[Setting[Any]]:
     """All but those of the reports."""
-    from pytest_gpucheck.device import selection
+    from pytest_gpucheck.device import options as device
     from pytest_gpucheck.policy import options as policy
     from pytest_gpucheck.settings import settings
 
     of_checks = [setting for module in modules("options") for setting in getattr(module, "SETTINGS", ())]
-    return [*settings.GENERAL, *policy.SETTINGS, *selection.SETTINGS, *of_checks]
+    return [*settings.GENERAL, *policy.SETTINGS, *device.SETTINGS, *of_checks]

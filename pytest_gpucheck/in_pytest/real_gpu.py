@@ -8,7 +8,7 @@ import pytest
 
 from pytest_gpucheck.api.findings import Result, Unchecked
 from pytest_gpucheck.device import gaps
-from pytest_gpucheck.device.selection import REAL_GPU
+from pytest_gpucheck.device.options import REAL_GPU
 from pytest_gpucheck.engine.children.child import gap_that_stopped_a_child
 from pytest_gpucheck.engine.engine import Engine
 from pytest_gpucheck.in_pytest.options import REAL_GPU_MARKER

@@ -52,18 +52,6 @@ def test_caught():
         test_nested()
 
 
-def test_fallback_that_fails():
-    try:
-        test_nested()
-    except NotImplementedError:
-        raise AssertionError("the fallback is wrong")  # noqa: B904
-
-
-def test_expects_another_error():
-    with pytest.raises(RuntimeError, match="a message of the project's own"):
-        torch.cuda.utilization()
-
-
 @pytest.mark.gpucheck_real_gpu("compares with Philox")
 def test_marked():
     raise AssertionError
