@@ -1,0 +1,45 @@
+"""The simulator's settings. Every pytest run loads this module."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from pytest_gpucheck.settings.settings import Setting, unknown_name
+
+_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
+MAX_SIMULATED_DEVICES = 8
+
+
+def _byte_count(text: str | int) -> int | str:
+    if text == "":
+        return text
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?)\s*([kmg]?)(?:i?b)?", str(text).strip().lower())
+    if not match or not 1 << 20 <= (size := int(float(match[1]) * _UNITS[match[2]])) <= 1 << 46:
+        raise ValueError(f"'{text}' is not a size from 1 MiB to 64 TiB, such as '2GiB' or '512MiB'.")
+    return size
+
+
+def _model(text: str) -> str:
+    from pytest_gpucheck.device.cards import CARDS
+
+    if (model := text.strip().upper()) not in CARDS:
+        raise ValueError(unknown_name("GPU", text, CARDS))
+    return model
+
+
+def _device_count(count: int) -> int:
+    if not 1 <= count <= MAX_SIMULATED_DEVICES:
+        raise ValueError(f"{count} is not between 1 and {MAX_SIMULATED_DEVICES}.")
+    return count
+
+
+SIM_DEVICES = Setting("gpucheck_sim_devices", "The number of simulated GPUs.", 2, "int", clean=_device_count)
+SIM_GPU = Setting("gpucheck_sim_gpu", "The GPU to simulate: T4, A100 or L4.", "A100", clean=_model)
+SIM_MEMORY: Setting[int | str] = Setting(
+    "gpucheck_sim_memory", "The memory of each simulated GPU, if not the card's own.", "", clean=_byte_count
+)
+REAL_GPU: Setting[list[str]] = Setting(
+    "gpucheck_real_gpu", "Node id patterns of tests to skip on the simulator, one per line.", [], "linelist"
+)
+SETTINGS: tuple[Setting[Any], ...] = (SIM_GPU, SIM_DEVICES, SIM_MEMORY, REAL_GPU)
