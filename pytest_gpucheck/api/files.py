@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import shutil
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+MAX_JSON_BYTES = 256 << 20
 
 
 class BadFile(Exception):
@@ -17,7 +19,13 @@ class BadFile(Exception):
 
 def read_versioned(path: Path, kind: str, newest: int) -> dict[str, Any]:
     try:
-        data = json.loads(path.read_bytes())  # Given bytes, it accepts a BOM and UTF-16.
+        with path.open("rb") as file:
+            # A pipe has no size, so it is read up to the limit.
+            size = os.fstat(file.fileno()).st_size or MAX_JSON_BYTES
+            content = file.read(size + 1) if size <= MAX_JSON_BYTES else b""
+        if max(size, len(content)) > MAX_JSON_BYTES:
+            raise BadFile(f"{path} is larger than the limit of {MAX_JSON_BYTES >> 20} MiB for a {kind}.")
+        data = json.loads(content)  # Given bytes, it accepts a BOM and UTF-16.
     except OSError as error:
         raise BadFile(f"cannot read the {kind} {path}: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
@@ -35,24 +43,33 @@ def read_versioned(path: Path, kind: str, newest: int) -> dict[str, Any]:
 
 
 def write_atomically(path: Path, text: str | bytes) -> None:
-    """A reader sees the old file or the new one, never a part."""
+    """A reader sees the old file or the new one, never a part. The file keeps its mode and its owner."""
     data = text if isinstance(text, bytes) else text.encode("utf-8", "backslashreplace")
     if path.exists() and not path.is_file():  # Such as /dev/stdout, which must not be replaced.
         path.write_bytes(data)
         return
-    path = path.resolve()
+    path = Path(os.path.realpath(path))
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    draft = path.with_name(f".gpucheck-{os.urandom(6).hex()}.tmp")
     try:
-        with draft.open("wb") as file:
+        with draft.open("xb") as file:
+            with contextlib.suppress(FileNotFoundError):
+                _copy_rights(path.stat(), file.fileno())
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _copy_rights(old: os.stat_result, descriptor: int) -> None:
+    with contextlib.suppress(
+        OSError
+    ):  # Only root can give a file away, and some file systems have no owners.
+        os.fchown(descriptor, -1, old.st_gid)
+        os.fchown(descriptor, old.st_uid, -1)
+    os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
 
 
 @contextlib.contextmanager
@@ -68,10 +85,3 @@ def folder_locked(folder: Path) -> Iterator[None]:
         yield
     finally:
         os.close(descriptor)
-
-
-def repository_path(path: str, root: Path) -> str:
-    """GitHub finds files from the top of its checkout, which may lie above the root directory."""
-    top = Path(os.environ.get("GITHUB_WORKSPACE") or root)
-    whole = root / path
-    return whole.relative_to(top).as_posix() if whole.is_relative_to(top) else path

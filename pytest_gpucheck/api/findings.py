@@ -62,6 +62,7 @@ class Finding:
     nodeid: str = ""
     severity: Severity = "error"
     help: str = ""
+    scopes: tuple[str, ...] = ()  # For `location` and `related`: a full name such as "Model.forward".
 
     @property
     def fails(self) -> bool:
@@ -75,6 +76,7 @@ class Finding:
     def to_json(self) -> dict[str, Any]:
         data = asdict(self)
         data["evidence"] = [{**part, "stack": list(part["stack"])} for part in data["evidence"]]
+        data["scopes"] = list(self.scopes)
         location = data.pop("location")
         return {"rule": self.rule, "severity": self.severity, "nodeid": self.nodeid, **location, **data}
 
@@ -83,6 +85,7 @@ class Finding:
         nested = {
             "location": from_fields(Location, data),
             "related": from_fields(Location, data["related"]) if data.get("related") else None,
+            "scopes": tuple(data.get("scopes", ())),
             "evidence": tuple(
                 Evidence(part["title"], tuple(from_fields(Location, frame) for frame in part["stack"]))
                 for part in data.get("evidence", ())

@@ -29,8 +29,8 @@ class IgnoreComment:
     def __str__(self) -> str:
         return f"the comment at {self.path}:{self.line}"
 
-    def covers(self, rule: str) -> bool:
-        return not self.rules or rule in self.rules
+    def covers(self, rule: str, check: str) -> bool:
+        return not self.rules or not {rule, check, "all"}.isdisjoint(self.rules)
 
     def silence(self, finding: Finding) -> Finding:
         """The finding, marked so that the comment counts as used."""

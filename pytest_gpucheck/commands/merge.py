@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import sys
+import os
 from pathlib import Path
 
 from pytest_gpucheck.api.files import BadFile
 from pytest_gpucheck.policy import baseline
 from pytest_gpucheck.policy.results import Results
 from pytest_gpucheck.reporting import github, json_report, outputs, terminal
-from pytest_gpucheck.settings.settings import BadSetting
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,24 +25,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     files, root = outputs.values_of(arguments), Path.cwd()
-    paths = list({path.resolve(): path for path in arguments.reports}.values())
+    paths = list({os.path.realpath(path): path for path in arguments.reports}.values())
     updated: Path | None = arguments.update_baseline
-    try:
-        outputs.refuse_bad_paths(files, filter(None, [*paths, updated]))
-        results = json_report.merge(list(map(json_report.read, paths)))
-        notes = _phrases(results)
-        if updated:
+    outputs.refuse_bad_paths(files, filter(None, [*paths, updated]), merging=True)
+    outputs.remove_earlier(files, unfinished=False)
+    results = json_report.merge(list(map(json_report.read, paths)))
+    results.is_merged = True
+    notes = _phrases(results)
+    if updated:
+        try:
             notes.append(baseline.update_file(updated, [*results.findings, *results.silenced], results.fixed))
-    except (BadSetting, BadFile, OSError) as error:
-        print(f"gpucheck: {error}", file=sys.stderr)
-        return 2
+        except OSError as error:
+            raise BadFile(f"the baseline {updated} was not updated: {error}") from None
     problems = outputs.write_all(results, files, root)
     if arguments.gpucheck_strict and results.unchecked:
         problems.append("--strict fails the run, since something went unchecked")
     for text, _ in terminal.summary(results, notes, problems, arguments.verbose):
         print(text)
     if arguments.gpucheck_annotations:
-        print(*github.commands(results, root), sep="\n")
+        github.print_commands(results, root)
     standing = [error for error in results.errors if error.enforced or not updated]
     return int(bool(problems) or any(error.nodeid not in results.xfailed for error in standing))
 

@@ -55,7 +55,7 @@ def main(arguments: argparse.Namespace) -> int:
         script = Path(command[0]).resolve()
         name = command[0] if arguments.module else engine.run.sources.relative(script)
         try:
-            with standalone.judged(engine, policy, name, verdict):
+            with standalone.judged(engine, policy, name, verdict, command[1:]):
                 status = _execute(command, arguments.module)
                 raise KeyboardInterrupt if status == _INTERRUPTED else SystemExit(status)
         except SystemExit:
@@ -68,7 +68,7 @@ def main(arguments: argparse.Namespace) -> int:
     sys.stdout.flush()
     print(f"\n{' gpucheck ':=^80}\n{verdict.text('script')}", file=sys.stderr)
     if arguments.gpucheck_annotations:
-        print(*github.commands(verdict.results, root), sep="\n")
+        github.print_commands(verdict.results, root)
     return status or int(verdict.failed)
 
 

@@ -105,7 +105,9 @@ class Verdict:
 
 
 @contextlib.contextmanager
-def judged(engine: Engine, policy: Policy, name: str, verdict: Verdict) -> Iterator[None]:
+def judged(
+    engine: Engine, policy: Policy, name: str, verdict: Verdict, arguments: list[str]
+) -> Iterator[None]:
     """Checks the block under the project's policy, and fills `verdict` in however it ends."""
     finished = interrupted = False
     found: list[Result] = []
@@ -132,7 +134,9 @@ def judged(engine: Engine, policy: Policy, name: str, verdict: Verdict) -> Itera
                 device, [name] if checks else [], Judge(policy).apply(found)
             )
             results.rules = engine.rules
-            verdict.notes, verdict.problems = review(policy, results, Extent({name: checks}))
+            verdict.notes, verdict.problems = review(
+                policy, results, Extent({name: checks}, arguments=arguments)
+            )
             verdict.notes[:0] = engine.phrases(results.counts)
             results.unused = []  # The project's suppressions are there for its tests too.
             if engine.run[STRICT] and results.unchecked:
@@ -178,7 +182,7 @@ def checking(*, fail: bool = True, **settings: Any) -> Iterator[Report]:
         del caller
         raising = False
         try:
-            with judged(engine, policy, name, verdict):
+            with judged(engine, policy, name, verdict, sys.argv[1:]):
                 yield report
             raising = fail and verdict.failed
         finally:

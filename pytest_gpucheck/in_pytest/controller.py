@@ -11,6 +11,7 @@ import pytest
 from pytest_gpucheck.api.findings import Result, Unchecked
 from pytest_gpucheck.device.selection import describe_device
 from pytest_gpucheck.in_pytest import markers
+from pytest_gpucheck.in_pytest.late_failures import LateFailures
 from pytest_gpucheck.in_pytest.runner import Runner, failing
 from pytest_gpucheck.in_pytest.survey import WORKER_KEY, Survey, Surveyor, covers_the_suite
 from pytest_gpucheck.in_pytest.tally import Pending, Tally
@@ -77,8 +78,6 @@ class Controller:
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
         if session.config.option.collectonly:
             return (yield)
-        if self.run[ENABLED]:
-            outputs.remove_earlier(self.run.values)
         interrupted = False
         try:
             return (yield)
@@ -118,6 +117,8 @@ class Controller:
         self._problems += outputs.write_all(results, self.run.values, self.run.root)
         if self.run[STRICT] and results.unchecked:
             self._problems.append(f"{STRICT.option} fails the run, since something went unchecked")
+        elif self.run[STRICT] and self.run[ENABLED] and not (self.engine.selected or results.ran):
+            self._problems.append(f"{STRICT.option} fails the run, since no check is selected")
         if self._problems and session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
@@ -158,10 +159,11 @@ class Controller:
         for result in late:
             by_test[getattr(result, "nodeid", "")].append(result)
         awaiting = [nodeid for nodeid, pending in tally.pending.items() if pending.awaited]
-        for nodeid in sorted({*by_test, *awaiting}):
-            self._settle_late(config, nodeid, by_test[nodeid])
+        settled = [self._settle_late(nodeid, by_test[nodeid]) for nodeid in sorted({*by_test, *awaiting})]
+        if failures := [report for report in settled if report]:
+            LateFailures(config, failures).log()
 
-    def _settle_late(self, config: pytest.Config, nodeid: str, results: list[Result]) -> None:
+    def _settle_late(self, nodeid: str, results: list[Result]) -> pytest.TestReport | None:
         test = self._tally.pending.get(nodeid) or Pending((nodeid.partition("::")[0], None, nodeid))
         judge = Judge(self.policy, test.ignored, test.expected)
         results = judge.apply(results)
@@ -170,8 +172,6 @@ class Controller:
         unmet = [rule for rule in test.awaited if rule not in judge.rules_met]
         if unmet and not any(isinstance(result, Unchecked) for result in results):
             complaints.append(markers.unmet(unmet))
-        if (
-            complaints and nodeid not in self._tally.xfailed
-        ):  # This report bypasses pytest's own xfail handling.
-            report = pytest.TestReport(nodeid, test.location, {}, "failed", "\n\n".join(complaints), "call")
-            config.hook.pytest_runtest_logreport(report=report)
+        if not complaints or nodeid in self._tally.xfailed:  # The report bypasses pytest's handling of xfail.
+            return None
+        return pytest.TestReport(nodeid, test.location, {}, "failed", "\n\n".join(complaints), "call")

@@ -27,10 +27,11 @@ from pytest_gpucheck.in_pytest.runner import Runner
 from pytest_gpucheck.in_pytest.survey import WORKER_KEY, Surveyor
 from pytest_gpucheck.instrument import build
 from pytest_gpucheck.policy.options import IGNORE, SEVERITY
-from pytest_gpucheck.policy.policy import Policy
+from pytest_gpucheck.policy.policy import Policy, baseline_path
 from pytest_gpucheck.reporting import outputs
 from pytest_gpucheck.settings import files, settings
 
+_ONLY_LISTING = ("collectonly", "showfixtures", "show_fixtures_per_test", "markers", "cacheshow")
 _ENGINE = pytest.StashKey[Engine]()
 _RUNNER = pytest.StashKey[Runner]()
 
@@ -41,8 +42,10 @@ def open_engine(config: pytest.Config, options: argparse.Namespace) -> Engine:
         build.uncaptured = capture.global_and_fixture_disabled
     with usage_errors():
         values = {setting.key: setting.read(config, options) for setting in all_settings()}
-        if options.gpucheck_update_baseline and options.gpucheck is None:
+        if (options.gpucheck_update_baseline or options.gpucheck_strict) and options.gpucheck is None:
             values[settings.ENABLED.key] = True
+        if "PYTEST_XDIST_WORKER" not in os.environ:  # Before a conftest or a build can end the process.
+            _claim_reports(Run(config.rootpath, values), options)
         engine = config.stash[_ENGINE] = Engine(Run(config.rootpath, values, config))
         config.add_cleanup(engine.stop)
         follow_children(engine)
@@ -67,6 +70,17 @@ def open_engine(config: pytest.Config, options: argparse.Namespace) -> Engine:
             config.pluginmanager.register(module, module.__name__)
         engine.start_early()
     return engine
+
+
+def _claim_reports(run: Run, options: argparse.Namespace) -> None:
+    # With the plugin off, the reports that the ini file names are left for the runs that have it on.
+    wanted = {
+        key: value for key, value in run.values.items() if run[settings.ENABLED] or vars(options).get(key)
+    }
+    junit = filter(None, [vars(options).get("xmlpath")])
+    outputs.refuse_bad_paths(wanted, [baseline_path(run), *junit])
+    if not any(vars(options).get(name) for name in _ONLY_LISTING):
+        outputs.remove_earlier(wanted, unfinished=run[settings.ENABLED])
 
 
 def attach(config: pytest.Config) -> Runner:
@@ -100,9 +114,9 @@ def _only_directs(options: argparse.Namespace) -> bool:
 def _own_policy(engine: Engine, config: pytest.Config) -> Policy:
     enabled = engine.run[settings.ENABLED]
     policy = engine.policy(updating=enabled and config.option.gpucheck_update_baseline)
+    _claim_reports(engine.run, config.option)  # Again, since a worker's child has its environment.
     if enabled:
         _refuse_unknown_keys(config)
-        outputs.refuse_bad_paths(engine.run.values, [policy.baseline_path])
     # While the plugin is off, only a test that asks for a check can meet the baseline.
     with contextlib.nullcontext() if enabled else contextlib.suppress(BadFile):
         policy.read_baseline()

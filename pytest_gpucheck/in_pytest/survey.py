@@ -98,13 +98,19 @@ def _is_module(value: object) -> bool:
 
 def covers_the_suite(config: pytest.Config) -> bool:
     """Whether the paths on the command line leave no part of the project's tests out."""
-    if any(str(argument).startswith("--ignore") for argument in config.invocation_params.args):
+    if _ignores_more_than_usual(config):
         return False
     root = config.rootpath
     usual = [path for name in ("tests", "test") if (path := root / name).is_dir()] or [root]
     suite = [path for pattern in config.getini("testpaths") for path in _expand(root, pattern)] or usual
     given = [(config.invocation_params.dir / argument).resolve() for argument in config.args]
     return all(any(path.resolve().is_relative_to(folder) for folder in given) for path in suite)
+
+
+def _ignores_more_than_usual(config: pytest.Config) -> bool:
+    """What the ini file's own `addopts` ignores is no part of the suite."""
+    usual = sum(str(word).startswith("--ignore") for word in config.getini("addopts"))
+    return sum(len(config.getoption(name) or ()) for name in ("ignore", "ignore_glob")) > usual
 
 
 def _expand(root: Path, pattern: str) -> list[Path]:

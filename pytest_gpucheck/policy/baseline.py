@@ -27,20 +27,24 @@ class Site:
     path: str
     function: str
     source: str
+    scope: str = ""  # Such as "Model.forward". An entry with none covers the line in any class.
 
     @classmethod
     @functools.lru_cache(maxsize=1024)
-    def of(cls, location: Location) -> Site:
+    def of(cls, location: Location, scope: str) -> Site:
         path = location.path
         if installed := re.search(r"(?:site|dist)-packages/(.*)", path):
             path = f"site-packages/{installed[1]}"
         elif path.startswith("/"):
             path = f".../{PurePosixPath(path).name}"
         comment = r"\s#.*" if path.endswith(".py") else r"//.*|/\*.*?\*/|\\$"
-        return cls(path, location.function, " ".join(re.sub(comment, "", location.source).split()))
+        return cls(path, location.function, " ".join(re.sub(comment, "", location.source).split()), scope)
 
     def unformatted(self) -> list[str]:
         return [self.path, self.function, "".join(self.source.split()).replace("'", '"')]
+
+    def to_json(self) -> dict[str, str]:
+        return {key: value for key, value in asdict(self).items() if value or key != "scope"}
 
 
 def _outside_comprehensions(line: Location, finding: Finding) -> Location:
@@ -61,22 +65,32 @@ class Entry:
     @classmethod
     def of(cls, finding: Finding) -> Entry:
         lines = filter(None, (finding.location, finding.related))
-        site, *related = (Site.of(_outside_comprehensions(line, finding)) for line in lines)
+        pairs = zip(lines, (*finding.scopes, "", ""), strict=False)
+        site, *related = (Site.of(_outside_comprehensions(line, finding), scope) for line, scope in pairs)
         if not (site.function or site.source):  # The check knows only the file, so the test tells it apart.
             site = replace(site, function=finding.nodeid.partition("::")[2].partition("[")[0])
         return cls(site, finding.rule, tuple(related))
 
     @property
     def fingerprint(self) -> str:
+        """Of the lines alone, whatever their scopes."""
+        return self._digest(site.unformatted() for site in (self.site, *self.related))
+
+    @property
+    def key(self) -> str:
+        """The same as the fingerprint where no scope is known."""
+        sites = (self.site, *self.related)
+        return self._digest([*site.unformatted(), *filter(None, [site.scope])] for site in sites)
+
+    def _digest(self, sites: Iterable[list[str]]) -> str:
         # Sorted, since threads decide which of two racing lines comes first.
-        sites = sorted(site.unformatted() for site in (self.site, *self.related))
-        return hashlib.sha256(json.dumps([self.rule, sites]).encode()).hexdigest()[:20]
+        return hashlib.sha256(json.dumps([self.rule, sorted(sites)]).encode()).hexdigest()[:20]
 
     def to_json(self) -> dict[str, Any]:
-        related = {"related": asdict(self.related[0])} if self.related else {}
+        related = {"related": self.related[0].to_json()} if self.related else {}
         return {
             "rule": self.rule,
-            **asdict(self.site),
+            **self.site.to_json(),
             **related,
             "count": self.count,
             "tests": [*self.tests],
@@ -98,7 +112,9 @@ def _field(data: Any, key: str, kind: type, default: Any = None) -> Any:
 
 def _read_site(data: Any) -> Site:
     path = _field(data, "path", str).replace("\\", "/")
-    return Site(path, _field(data, "function", str, ""), _field(data, "source", str))
+    return Site(
+        path, _field(data, "function", str, ""), _field(data, "source", str), _field(data, "scope", str, "")
+    )
 
 
 def _read_entry(data: Any) -> Entry:
@@ -113,7 +129,7 @@ class Baseline:
     def __init__(self, entries: Iterable[Entry] = ()) -> None:
         alike: defaultdict[str, list[Entry]] = defaultdict(list)
         for entry in sorted(entries):
-            alike[entry.fingerprint].append(entry)
+            alike[entry.key].append(entry)
         self.entries = {
             key: replace(
                 group[0],
@@ -126,8 +142,12 @@ class Baseline:
     @classmethod
     def read(cls, path: Path) -> Baseline:
         """A missing file is an empty baseline."""
-        if not path.exists():
+        try:
+            path.stat()
+        except FileNotFoundError:
             return cls()
+        except (OSError, ValueError) as error:
+            raise BadFile(f"cannot read the baseline: {error}.") from None
         advice = "It was left as it is."
         try:
             listed = read_versioned(path, "baseline", VERSION).get("entries")
@@ -155,25 +175,28 @@ class Baseline:
     def fixed(
         self, findings: Iterable[Finding], would_have_met: Callable[[str, str], bool]
     ) -> dict[str, list[str]]:
-        """By fingerprint, the tests that no longer meet it. `would_have_met` takes a node id and a rule."""
-        met = {(fingerprint(finding), finding.nodeid) for finding in findings}
+        """By key, the tests that no longer need it. `would_have_met` takes a node id and a rule."""
+        met = Counter((Entry.of(finding).key, finding.nodeid) for finding in findings)
         fixed = {
-            key: [test for test in entry.tests if (key, test) not in met and would_have_met(test, entry.rule)]
+            key: [
+                test
+                for test in entry.tests
+                if met[key, test] < entry.count and would_have_met(test, entry.rule)
+            ]
             for key, entry in self.entries.items()
         }
         return {key: tests for key, tests in fixed.items() if tests}
 
     def updated(self, findings: Iterable[Finding], fixed: Mapping[str, Collection[str]]) -> Baseline:
         """With `findings` added. An entry goes only when every test that met it is in `fixed`."""
-        lines_met: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        met: Counter[tuple[str, str]] = Counter()
         entries = []
         for finding in findings:
-            entry = replace(Entry.of(finding), tests=(finding.nodeid,))
-            lines = lines_met[entry.fingerprint]
-            lines[finding.nodeid] += 1
-            entries.append(replace(entry, count=lines[finding.nodeid]))
+            entry = Entry.of(finding)
+            met[place := (entry.key, finding.nodeid)] += 1
+            entries.append(replace(entry, count=met[place], tests=(finding.nodeid,)))
         for key, entry in self.entries.items():
-            left = set(entry.tests) - set(fixed.get(key, ())) - set(lines_met.get(key, ()))
+            left = set(entry.tests) - set(fixed.get(key, ()))
             if left or not entry.tests:
                 entries.append(replace(entry, tests=tuple(left)))
         return Baseline(entries)

@@ -13,8 +13,13 @@ from pytest_gpucheck.api.findings import Finding, Result, Rule, Severity
 from pytest_gpucheck.policy import baseline, suppressions
 from pytest_gpucheck.policy.baseline import Baseline
 from pytest_gpucheck.policy.options import BASELINE, DEFAULT_BASELINE, IGNORE, SEVERITY
+from pytest_gpucheck.policy.scopes import with_scopes
 from pytest_gpucheck.policy.suppressions import Suppression
 from pytest_gpucheck.settings.settings import BadSetting, unknown_name
+
+
+def baseline_path(run: Run) -> Path:
+    return Path(run[BASELINE] or run.root / DEFAULT_BASELINE)
 
 
 class Policy:
@@ -24,7 +29,7 @@ class Policy:
         """`updating`: the baseline is being written, so it covers every finding."""
         self.run, self.rules, self._checks = run, rules, checks  # A conftest may still add to them.
         self.updating = updating
-        self.baseline_path = Path(run[BASELINE] or run.root / DEFAULT_BASELINE)
+        self.baseline_path = baseline_path(run)
         self.baseline = Baseline()
         self.allowances: Mapping[str, int] = {}  # What a worker needs of the baseline.
         self.ignored = [one for line in run[IGNORE] for one in suppressions.parse_ini_line(IGNORE.key, line)]
@@ -75,6 +80,7 @@ class Judge:
 
     def _judge(self, finding: Finding, use_baseline: bool) -> Finding | None:
         self.rules_met.add(finding.rule)
+        finding = with_scopes(finding, self.policy.run.root)
         if finding.enforced:
             return replace(finding, severity="error", silenced="", silenced_reason="")
         expecting = next((marker for marker in self.expected if marker.applies_to(finding)), None)
@@ -87,7 +93,9 @@ class Judge:
         if expecting:
             return expecting.silence(finding)
         for location in filter(None, (finding.location, finding.related)):
-            if comment := suppressions.comment_on(self.policy.run.root, location, finding.rule):
+            if comment := suppressions.comment_on(
+                self.policy.run.root, location, finding.rule, finding.check
+            ):
                 return comment.silence(finding)
         for suppression in (*self.ignored, *self.policy.ignored):
             if suppression.applies_to(finding):
@@ -98,8 +106,14 @@ class Judge:
 
     def _in_baseline(self, finding: Finding) -> bool:
         """A further copy of a known line is new, so each entry covers only so many different lines."""
-        key = baseline.fingerprint(finding)
-        lines = self._baselined[key]
-        if self.policy.updating or len(lines) < self.policy.allowances.get(key, 0):
-            lines.add(finding.cause)
-        return finding.cause in lines
+        entry = baseline.Entry.of(finding)
+        for key in (entry.key, entry.fingerprint):
+            lines = self._baselined[key]
+            if (
+                finding.cause in lines
+                or self.policy.updating
+                or len(lines) < self.policy.allowances.get(key, 0)
+            ):
+                lines.add(finding.cause)
+                return True
+        return False

@@ -17,7 +17,8 @@ def merged(findings: Iterable[Finding], repeated: bool = False) -> list[Finding]
         key = (finding.nodeid, finding.cause, finding.silenced)
         if first := by_key.get(key):
             count = max(first.count, finding.count) if repeated else first.count + finding.count
-            finding = replace(first, count=count)
+            # Two jobs may differ in their severities, and the stricter one counts.
+            finding = replace(max(first, finding, key=lambda one: (one.fails, one.enforced)), count=count)
         by_key[key] = finding
     return list(by_key.values())
 
@@ -46,6 +47,7 @@ class Results:
         default_factory=set
     )  # Unused, but perhaps not by tests that did not run.
     fixed: dict[str, list[str]] = field(default_factory=dict)  # See `Baseline.fixed`.
+    is_merged: bool = False
 
     @classmethod
     def of(cls, device: str, ran: Iterable[str], results: Iterable[Result]) -> Results:
@@ -75,6 +77,11 @@ class Results:
     @property
     def checked(self) -> set[str]:
         return self.ran - self.not_checked
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the run reached all its tests."""
+        return all(entry.check != "all" for entry in self.unchecked)
 
     @property
     def errors(self) -> list[Finding]:

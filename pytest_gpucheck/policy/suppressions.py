@@ -93,9 +93,9 @@ def _comments(root: Path, path: str) -> list[tuple[range, IgnoreComment]]:
         return []
 
 
-def comment_on(root: Path, location: Location, rule: str) -> IgnoreComment | None:
-    comments = _comments(root, location.path)
-    return next((found for lines, found in comments if location.line in lines and found.covers(rule)), None)
+def comment_on(root: Path, location: Location, rule: str, check: str) -> IgnoreComment | None:
+    here = (comment for lines, comment in _comments(root, location.path) if location.line in lines)
+    return next((comment for comment in here if comment.covers(rule, check)), None)
 
 
 def comments_in(root: Path, paths: Iterable[str]) -> list[Suppression]:

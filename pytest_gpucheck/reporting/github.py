@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from pytest_gpucheck.api.files import repository_path
 from pytest_gpucheck.api.findings import Finding
 from pytest_gpucheck.api.wording import counted
 from pytest_gpucheck.policy.results import Results, by_cause
+from pytest_gpucheck.reporting.checkout import anchor, repository_path
 from pytest_gpucheck.reporting.text import one_line, render
 
 _SHOWN_PER_SEVERITY = 10  # GitHub drops any more in one step.
@@ -25,11 +25,10 @@ def _property(text: str) -> str:
 def _command(severity: str, group: Sequence[Finding], root: Path) -> str:
     first = group[0]
     others = f" and {counted(len(group) - 1, 'more test')}" if len(group) > 1 else ""
-    file = _property(repository_path(first.location.path, root))
+    place = anchor(first, root)
+    file = _property(repository_path(place.path, root))
     title = _property(f"{first.rule} in {first.nodeid}{others}")
-    return (
-        f"::{severity} file={file},line={max(first.location.line, 1)},title={title}::{_data(render(first))}"
-    )
+    return f"::{severity} file={file},line={max(place.line, 1)},title={title}::{_data(render(first))}"
 
 
 def commands(results: Results, root: Path) -> Iterator[str]:
@@ -44,3 +43,8 @@ def commands(results: Results, root: Path) -> Iterator[str]:
     if results.unchecked:
         tests = counted(len(results.not_checked), "test")
         yield f"::notice title=gpucheck::{tests} not checked: see the log."
+
+
+def print_commands(results: Results, root: Path) -> None:
+    """A command counts only at the start of a line, and the user's program may have left one unfinished."""
+    print("", *commands(results, root), sep="\n")

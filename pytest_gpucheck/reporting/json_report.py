@@ -26,6 +26,7 @@ def _finding(finding: Finding) -> dict[str, Any]:
 def render(results: Results) -> str:
     report = {
         "version": VERSION,
+        **({"merged": True} if results.is_merged else {}),
         "device": results.device,
         "findings": list(map(_finding, results.findings)),
         "silenced": list(map(_finding, results.silenced)),
@@ -75,9 +76,10 @@ def merge(shards: Sequence[Results]) -> Results:
     for shard in shards:
         for check, counts in shard.counts.items():
             total.counts[check].update(counts)
-        total.xfailed |= shard.xfailed
         total.rules |= shard.rules
         for key, tests in shard.fixed.items():
             total.fixed[key] = sorted({*total.fixed.get(key, ()), *tests})
+    failed = {error.nodeid for shard in shards for error in shard.errors if error.nodeid not in shard.xfailed}
+    total.xfailed = {nodeid for shard in shards for nodeid in shard.xfailed} - failed
     total.note_unused(unused for shard in shards for unused in shard.unused)
     return total

@@ -4,14 +4,31 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import os
+import re
+import stat
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from pytest_gpucheck.api import cpp
 from pytest_gpucheck.api.files import write_atomically
+from pytest_gpucheck.api.findings import Unchecked
 from pytest_gpucheck.policy.results import Results
 from pytest_gpucheck.reporting.options import HTML, JSON, SARIF, SETTINGS
 from pytest_gpucheck.settings.settings import STRICT, BadSetting, Setting
+
+_HEAD_BYTES = 4096
+# What each report is called, and what stands near its start.
+_KINDS = {
+    JSON.key: ("a JSON report of gpucheck", rb'\A\{\s*"version": ?\d+,\s*"(?:device|merged)":'),
+    SARIF.key: ("a SARIF report of gpucheck", rb'(?s)\A\{\s*"\$schema":.*"name": ?"pytest-gpucheck"'),
+    HTML.key: ("an HTML report of gpucheck", rb"(?s)\A\s*<!DOCTYPE html>.*<title>gpucheck: "),
+}
+_MERGED = ("the result of an earlier merge", rb'\A\{\s*"version": ?\d+,\s*"merged":')
+# Any other empty file is taken for one that was made to be filled, as by mktemp.
+_MEANINGFUL_IF_EMPTY = (".py", ".pyi", ".ini", ".toml", ".cfg", ".typed", *cpp.SUFFIXES)
+_UNFINISHED = "the run that was to write {} did not reach its end"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,22 +51,56 @@ def _files(values: Mapping[str, Any]) -> Iterator[tuple[Setting[str], Path]]:
     )
 
 
-def refuse_bad_paths(values: Mapping[str, Any], in_use: Iterable[Path] = ()) -> None:
-    """Before the run, which may take hours."""
-    taken = {path.resolve() for path in in_use}
+def _obstacle(setting: Setting[str], path: Path, merging: bool) -> str:
+    """Why the report must not be written there. A slip such as `--json csrc/*.cu` must cost no file."""
+    try:
+        if stat.S_ISDIR(mode := path.stat().st_mode):
+            return "is a folder. Give the name of a file."
+        if not stat.S_ISREG(mode):  # Such as /dev/stdout.
+            return ""
+        with path.open("rb") as file:
+            head = file.read(_HEAD_BYTES)
+    except FileNotFoundError:
+        return ""
+    except (OSError, ValueError) as error:
+        return f"cannot be used: {getattr(error, 'strerror', error)}."
+    kind, mark = _MERGED if merging and setting is JSON else _KINDS[setting.key]
+    if re.search(mark, head) or not (head or path.name.endswith(_MEANINGFUL_IF_EMPTY)):
+        return ""
+    return f"is not {kind}, so it is not replaced. Give another name, or delete the file."
+
+
+def refuse_bad_paths(values: Mapping[str, Any], in_use: Iterable[Path] = (), merging: bool = False) -> None:
+    """Before the run, which may take hours. `in_use` are the files that the command reads."""
+    taken = set(map(os.path.realpath, in_use))
     for setting, path in _files(values):
-        if path.is_dir():
-            raise BadSetting(f"{setting.key}: {path} is a folder. Give the name of a file.")
-        if path.resolve() in taken:
+        if obstacle := _obstacle(setting, path, merging):
+            raise BadSetting(f"{setting.key}: {path} {obstacle}")
+        if (real := os.path.realpath(path)) in taken:
             raise BadSetting(f"{setting.key}: {path} is already in use, and the report would overwrite it.")
-        taken.add(path.resolve())
+        taken.add(real)
 
 
-def remove_earlier(values: Mapping[str, Any]) -> None:
-    """If this run dies, the reports of an earlier one must not pass for its own."""
-    for _, path in _files(values):
-        if path.is_file() and not path.is_symlink():
-            with contextlib.suppress(OSError):  # Writing it will fail too, and say so.
+def remove_earlier(values: Mapping[str, Any], unfinished: bool = True) -> None:
+    """If this run dies, the reports of an earlier one must not pass for its own.
+
+    With `unfinished`, a JSON report that says so stands in until the end, or a merge would not miss it.
+    """
+    for setting, path in _files(values):
+        real = Path(os.path.realpath(path))
+        with contextlib.suppress(OSError):  # Writing it will fail too, and say so.
+            if (
+                _obstacle(setting, path, False)
+                or path.is_relative_to("/dev")
+                or (real.exists() and not real.is_file())
+            ):
+                continue
+            if unfinished and setting is JSON:
+                results = Results("no device", unchecked=[Unchecked(_UNFINISHED.format(path.name), "all")])
+                write_atomically(path, _render(setting, results, path.parent))
+            elif path.is_symlink():
+                os.truncate(path, 0)
+            else:
                 path.unlink()
 
 
@@ -58,7 +109,10 @@ def write_all(results: Results, values: Mapping[str, Any], root: Path) -> list[s
     problems = []
     for setting, path in _files(values):
         try:
-            write_atomically(path, _render(setting, results, root))
+            if obstacle := _obstacle(setting, path, results.is_merged):
+                problems.append(f"{setting.key}: {path} {obstacle}")
+            else:
+                write_atomically(path, _render(setting, results, root))
         except OSError as error:
             problems.append(f"cannot write {path}: {error}")
         except Exception as error:
@@ -67,7 +121,7 @@ def write_all(results: Results, values: Mapping[str, Any], root: Path) -> list[s
 
 
 def _render(setting: Setting[str], results: Results, root: Path) -> str:
-    # Imported only now, since this module loads in every pytest run.
+    # Imported only now: pre-commit's environment has no Jinja, and most runs write no report.
     if setting is HTML:
         from pytest_gpucheck.reporting import html
 

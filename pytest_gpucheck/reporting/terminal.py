@@ -32,7 +32,7 @@ def totals(results: Results, unit: str = "test") -> str:
 
 def misspelling(suppression: Suppression, results: Results) -> str:
     """Only a comment can get this far with an unknown rule."""
-    known = ["all", *results.rules, *(rule.check for rule in results.rules.values() if suppression.pattern)]
+    known = ["all", *results.rules, *(rule.check for rule in results.rules.values())]
     unknown = [rule for rule in suppression.rules if rule not in known]
     return f"unknown rule '{unknown[0]}'.{suggestion(unknown[0], results.rules)}" if unknown else ""
 

@@ -44,5 +44,11 @@ KERNEL = """__global__ void shift(float* out) {
 
 def test_a_comment_in_cuda_silences_any_checks_finding(tmp_path):
     (tmp_path / "op.cu").write_text(KERNEL)
-    silenced = [n for n in range(1, 12) if comment_on(tmp_path, Location("op.cu", n), "toy-bug")]
+    silenced = [n for n in range(1, 12) if comment_on(tmp_path, Location("op.cu", n), "toy-bug", "toy")]
     assert silenced == [2, 4, 5, 6, 7, 8]
+
+
+@pytest.mark.parametrize(("name", "covers"), [("all", True), ("toy", True), ("other", False)])
+def test_a_comment_takes_the_names_that_the_ini_file_takes(tmp_path, name, covers):
+    (tmp_path / "a.py").write_text(f"bug()  # gpucheck: ignore[{name}]\n")
+    assert bool(comment_on(tmp_path, Location("a.py", 1), "toy-bug", "toy")) == covers

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from xml.etree import ElementTree
 
 import pytest
 from projects import ENVIRONMENT, XDIST, ToyProject, named
@@ -68,7 +69,7 @@ def test_merged_shards_give_the_same(project, serial, tmp_path):
         project.run("-k", chosen, f"--gpucheck-json={path}")
     done = project.gpucheck("merge", *shards, shards[0], "--json=merged.json")
     assert done.returncode == 1 and TOTALS in done.stdout
-    assert project.read_json("merged.json") == serial.report
+    assert project.read_json("merged.json") == {**serial.report, "merged": True}
     assert project.gpucheck("merge", *shards, f"--update-baseline={tmp_path}/known.json").returncode == 0
     assert project.run(f"--gpucheck-baseline={tmp_path}/known.json").exit_code == 0
 
@@ -133,11 +134,59 @@ def test_crashed_worker(tmp_path):
     assert "1 test checked, 2 not checked, 1 error" in run.output
 
 
-def test_run_that_dies_leaves_no_earlier_report(tmp_path):
-    project = ToyProject(tmp_path, CRASH)
-    report = project.write("report.json", "{}")
-    project.run("--gpucheck-json=report.json")
-    assert not report.exists()
+@pytest.mark.parametrize("dying", ["test_it.py", "conftest.py"])
+def test_run_that_dies_leaves_a_report_that_says_so(tmp_path, dying):
+    project = ToyProject(tmp_path, "def test_it(): pass")
+    reports = "--gpucheck-json=report.json", "--gpucheck-sarif=report.sarif"
+    project.run(*reports)
+    project.write(dying, "import os\nos._exit(1)")
+    project.run(*reports)
+    assert not (tmp_path / "report.sarif").exists()
+    merge = project.gpucheck("merge", "report.json", "--strict", "--sarif=report.sarif")
+    assert merge.returncode == 1 and "the run that was to write report.json did not reach" in merge.stdout
+    assert project.read_json("report.sarif")["runs"][0]["invocations"][0]["executionSuccessful"] is False
+
+
+def test_strict_alone_checks_and_fails_if_there_is_no_check(project):
+    assert named(project.pytest("--gpucheck-strict", "--gpucheck-checks=toy", "-k", "late"), "failed") == {
+        "test_late"
+    }
+    run = project.pytest("--gpucheck-strict", "--gpucheck-checks=-all", "-k", "clean")
+    assert run.exit_code == 1 and "no check is selected" in run.output
+
+
+LATE = """
+import pytest
+import toy
+
+def test_passes(): toy.late_bug(); toy.smell()
+def test_fails(): toy.late_bug(); assert not "its own failure"
+def test_skips(): toy.late_bug(); pytest.skip()
+def test_clean(): toy.late_nothing()
+"""
+
+
+@pytest.mark.parametrize("workers", [(), XDIST], ids=["serial", "xdist"])
+def test_finding_at_the_end_of_the_run_counts_its_test_once(tmp_path, workers):
+    run = ToyProject(tmp_path, LATE).run("--junitxml=junit.xml", *workers)
+    assert "= 3 failed, 1 passed in" in run.output
+    assert "its own failure" in run.output and run.output.count("Fix: mend it") >= 4
+    suite = ElementTree.parse(tmp_path / "junit.xml").find("testsuite")
+    assert [suite.get(name) for name in ("tests", "failures", "skipped")] == ["4", "3", "0"]
+    assert sorted((case.get("name"), [child.tag for child in case]) for case in suite) == [
+        ("test_clean", []),
+        ("test_fails", ["failure"]),
+        ("test_passes", ["properties", "failure"]),
+        ("test_skips", ["failure"]),
+    ]
+    both = suite.find("testcase[@name='test_fails']/failure").text
+    assert "its own failure" in both and "toy-bug" in both
+
+
+def test_ignore_from_the_environment_makes_a_run_partial(project):
+    unused = "unused: gpucheck_ignore"
+    assert unused in project.run("-oaddopts=--ignore=elsewhere").output
+    assert unused not in project.run(env={"PYTEST_ADDOPTS": "--ignore=elsewhere"}).output
 
 
 def test_file_that_cannot_be_collected_is_not_checked(tmp_path):

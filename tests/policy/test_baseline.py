@@ -5,6 +5,13 @@ import shutil
 import pytest
 from projects import TOY_ARGUMENTS, XDIST, ToyProject, named
 
+from pytest_gpucheck import Finding, Location, Rule
+from pytest_gpucheck.api.check import Run
+from pytest_gpucheck.policy.baseline import Baseline
+from pytest_gpucheck.policy.policy import Policy
+from pytest_gpucheck.policy.results import Results
+from pytest_gpucheck.policy.upkeep import Extent, review
+
 NAME = "gpucheck-baseline.json"
 UPDATE = "--gpucheck-update-baseline"
 LIBRARY = """
@@ -165,3 +172,59 @@ def test_bad_file_is_refused_by_name_and_left_alone(project, text):
 def test_report_may_not_overwrite_it(project):
     run = project.run(f"--gpucheck-html={NAME}")
     assert run.exit_code == pytest.ExitCode.USAGE_ERROR and len(entries(project)) == 3
+
+
+MODEL = """
+class {0}:
+    def forward(self):
+        toy.bug()
+
+def test_{0}():
+    {0}().forward()
+"""
+
+
+def test_classes_are_told_apart_and_entries_without_a_scope_still_match(tmp_path):
+    project = ToyProject(tmp_path, "import toy" + MODEL.format("Old"))
+    project.run(UPDATE)
+    scoped = project.read_json(NAME)
+    project.write("test_it.py", "import toy" + MODEL.format("Old") + MODEL.format("New"))
+    assert named(project.run(), "failed") == {"test_New"}
+    project.write("test_it.py", "import toy" + MODEL.format("Old"))
+    project.edit(NAME, '"scope": "Old.forward",', "")
+    run = project.run()
+    assert run.exit_code == 0 and "no longer met" not in run.output
+    project.run(UPDATE)
+    assert project.read_json(NAME) == scoped
+
+
+def test_a_test_that_stops_early_does_not_lower_the_count(project):
+    project.edit("test_it.py", "    toy.smell()", "    toy.smell()\n    assert True\n    toy.smell()")
+    project.run(UPDATE)
+    before = project.read_json(NAME)
+    assert before["entries"][-1]["count"] == 2
+    project.edit("test_it.py", "assert True", "assert False")
+    project.run(UPDATE)
+    assert project.read_json(NAME) == before
+    project.edit("test_it.py", "assert False", "return")
+    project.run(UPDATE)
+    assert project.read_json(NAME)["entries"][-1]["count"] == 1
+
+
+def test_an_entry_of_a_script_leaves_only_with_the_same_arguments(tmp_path):
+    finding = Finding("toy-bug", "", Location("train.py", 2, "step", "bug()"), nodeid="jobs.train")
+    rules = {"toy-bug": Rule("toy-bug", "", check="toy")}
+
+    def entries_after(findings, extent):
+        policy = Policy(Run(tmp_path), rules, {}, updating=True)
+        policy.read_baseline()
+        review(policy, Results(findings=findings, rules=rules), extent)
+        return len(Baseline.read(policy.baseline_path).entries)
+
+    def script(*arguments):
+        return Extent({"jobs.train": ["toy"]}, arguments=arguments)
+
+    assert entries_after([finding], script("--token=secret")) == 1
+    assert "secret" not in (tmp_path / NAME).read_text()
+    assert entries_after([], script()) == entries_after([], Extent({}, whole_suite=True)) == 1
+    assert entries_after([], script("--token=secret")) == 0

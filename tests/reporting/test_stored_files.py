@@ -11,7 +11,7 @@ import pytest
 from pytest_gpucheck import Evidence, Finding, Location
 from pytest_gpucheck.api.files import BadFile
 from pytest_gpucheck.cli import main
-from pytest_gpucheck.policy.baseline import Baseline, fingerprint, update_file
+from pytest_gpucheck.policy.baseline import Baseline, Entry, fingerprint, update_file
 from pytest_gpucheck.reporting import json_report
 
 STORED = Path(__file__).parent / "stored"
@@ -30,6 +30,12 @@ RACE = Finding(
 def test_baseline_of_version_1():
     assert Baseline.read(STORED / "baseline-v1.json").allowances() == {fingerprint(RACE): 1}
     assert fingerprint(RACE) == "cadf0753b1914850a742"  # Code scanning keeps it, to follow an alert.
+
+
+def test_baseline_of_version_1_with_scopes():
+    entry = Entry.of(replace(RACE, scopes=("Trainer.step", "Loader.prefetch")))
+    assert Baseline.read(STORED / "baseline-v1-scopes.json").allowances() == {entry.key: 1}
+    assert entry.key != entry.fingerprint == fingerprint(RACE)
 
 
 def test_report_of_version_1():

@@ -7,7 +7,7 @@ import gc
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -26,7 +26,7 @@ from pytest_gpucheck.checks.launches.reading.project import Project
 from pytest_gpucheck.checks.launches.reading.sites import Site, Written, find_candidates, read_site
 from pytest_gpucheck.checks.launches.reading.source import Definition, SourceFile
 from pytest_gpucheck.checks.launches.reading.symbols import Symbols
-from pytest_gpucheck.checks.launches.rules import DEFAULT_STREAM
+from pytest_gpucheck.checks.launches.rules import DEFAULT_STREAM, NAME
 from pytest_gpucheck.checks.launches.vocabulary import LAUNCH_CALLS
 
 _LONGEST_SOURCE = 400
@@ -135,6 +135,8 @@ class _FileScanner:
         if sites and self.scanner.project.is_extension(file):
             self._judge_streams(sites)
         for site, finding, fix in sorted(self.found, key=lambda found: found[0].token.start):
+            if head := site.definition.signature:
+                finding = replace(finding, scopes=("::".join([*head.scopes, head.name]),))
             comment = self._silencing(site, finding.rule)
             if fix and not comment:
                 result.fixes[len(result.findings)] = fix
@@ -241,7 +243,7 @@ class _FileScanner:
             return None
         first, last = (self.file.text.line_number(token.start) for token in site.statement())
         covering = (comment for line in range(first, last + 1) for comment in self.comments.get(line, ()))
-        return next((comment for comment in covering if comment.covers(rule)), None)
+        return next((comment for comment in covering if comment.covers(rule, NAME)), None)
 
 
 def _attempt(make_fix: Callable[[], Fix]) -> tuple[Fix | None, str]:
