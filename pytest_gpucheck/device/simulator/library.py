@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from pytest_gpucheck.api.check import CannotStart
+from pytest_gpucheck.device import undefined
 from pytest_gpucheck.instrument.build import build
 
 
 def _load() -> Any:
-    path = str(build("simulator", Path(__file__).with_name("native")))
+    path = str(build("simulator", Path(__file__).with_name("native"), {"undefined.h": undefined.as_header()}))
     loader = importlib.machinery.ExtensionFileLoader("gpucheck_simulator", path)
     try:
         module = importlib.util.module_from_spec(

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from pytest_gpucheck.device.simulator import shadow
 from pytest_gpucheck.device.simulator.library import native
 from pytest_gpucheck.device.simulator.patching import C, cuda, rebase, replace, replace_bindings
 
@@ -61,6 +62,7 @@ def _resize_storage(self: Any, size: int) -> Any:
 def _raw_allocate(size: int, stream: int) -> int:
     with cuda.stream(cuda.ExternalStream(stream)):
         storage = _allocate(size, "cuda")
+    shadow.define_storage(storage)  # Whoever asks for a bare address writes unseen.
     _raw_blocks[storage.data_ptr()] = storage
     return storage.data_ptr()
 

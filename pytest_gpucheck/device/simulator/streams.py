@@ -46,6 +46,7 @@ class StreamBase(torch.Stream):
 
 class EventBase(torch.Event):
     _is_timed: bool
+    _is_external: bool
 
     def __new__(
         cls,
@@ -56,8 +57,13 @@ class EventBase(torch.Event):
     ) -> Any:
         new: Any = torch.Event.__new__
         event = new(cls, "cuda", enable_timing=enable_timing)
-        event._is_timed = enable_timing
+        event._is_timed, event._is_external = enable_timing, external
         return event
+
+    def record(self, stream: Any = None) -> None:
+        torch.Event.record(self, stream)
+        if self._is_external:  # It exists only from its first record on.
+            native.mark_external(self.event_id)
 
     @property
     def cuda_event(self) -> int:

@@ -30,6 +30,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "take": (c_int64, POINTER(c_void_p)),
     "take_fault": (c_char_p,),
     "hide": (None, c_int),
+    "is_hidden": (c_bool,),
     "hint": (None, c_int),
     "next_tick": (c_int64,),
     "log": (None, c_int, c_int, c_int64),

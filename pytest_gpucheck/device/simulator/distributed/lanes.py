@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pytest_gpucheck.device.simulator import shadow
 from pytest_gpucheck.device.simulator.distributed import host
 from pytest_gpucheck.device.simulator.distributed.bindings import c10d, replace_method
 from pytest_gpucheck.device.simulator.distributed.transport import Transfer
@@ -47,6 +48,7 @@ class Lane:
                 if any(a.start < b.stop and b.start < a.stop for a in earlier.writes for b in needed):
                     self.complete(earlier)
             transfer = begin()
+            shadow.define(writes)
             transfer.writes = list(map(host.addresses, writes))
             self._pending.append(transfer)
             self.is_done(transfer)

@@ -26,7 +26,10 @@ enum CudaError {
   kAssert = 710,
   kCaptureUnsupported = 900,
   kCaptureInvalidated = 901,
+  kCaptureMerge = 902,
   kCaptureUnjoined = 904,
+  kCaptureIsolation = 905,
+  kCaptureImplicit = 906,
   kCapturedEvent = 907,
 };
 

@@ -4,7 +4,7 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/Generator.h>
 
-#include "devices.h"
+#include "streams.h"
 
 namespace simulator {
 
@@ -21,6 +21,13 @@ struct RandomState {
   uint32_t draw() { return host_seed(seed, offset.fetch_add(4)); }
 };
 
+inline bool is_capturing() { return streams.open_captures && streams.capture_of(current_stream()); }
+
+inline void refuse_in_capture(const char* method) {
+  TORCH_CHECK(!is_capturing(), "Cannot call CUDAGeneratorImpl::", method, " during CUDA graph capture. If you need this call ",
+              "to be captured, please file an issue. Current cudaStreamCaptureStatus: cudaStreamCaptureStatusActive");
+}
+
 struct Generator final : GeneratorImpl {
   std::shared_ptr<RandomState> state;
 
@@ -28,25 +35,36 @@ struct Generator final : GeneratorImpl {
       : GeneratorImpl(device, DispatchKeySet(DispatchKey::CUDA)), state(std::move(shared)) {}
 
   void set_current_seed(uint64_t seed) override {
+    if (is_capturing()) {
+      TORCH_CHECK(seed == state->seed, "CUDAGeneratorImpl::set_current_seed can be called during stream capture only if ",
+                  "new seed is the same as the original seed.");
+      return;
+    }
     state->seed = seed;
     state->offset = 0;
   }
   uint64_t current_seed() const override { return state->seed; }
   uint64_t seed() override {
+    refuse_in_capture("seed");
     set_current_seed(c10::detail::getNonDeterministicRandom(true));
     return state->seed;
   }
   void set_offset(uint64_t offset) override {
+    refuse_in_capture("set_offset");
     TORCH_CHECK(offset % 4 == 0, "offset must be a multiple of 4");
     state->offset = offset;
   }
-  uint64_t get_offset() const override { return state->offset; }
+  uint64_t get_offset() const override {
+    refuse_in_capture("get_offset");
+    return state->offset;
+  }
 
   void set_state(const TensorImpl& bytes) override {
     at::detail::check_rng_state(bytes);
     TORCH_CHECK(bytes.numel() == 8 || bytes.numel() == 16, "RNG state is wrong size");
     uint64_t words[2] = {};
     memcpy(words, bytes.data(), bytes.numel());
+    if (is_capturing()) return set_current_seed(words[0]);
     state->seed = words[0];
     state->offset = words[1];
   }
@@ -66,7 +84,7 @@ struct Generator final : GeneratorImpl {
   Generator* clone_impl() const override {
     auto* clone = new Generator(device());
     clone->state->seed = current_seed();
-    clone->state->offset = get_offset();
+    clone->state->offset = state->offset.load();
     return clone;
   }
 };

@@ -6,6 +6,7 @@
 
 #include "generator.h"
 #include "memory.h"
+#include "pinned.h"
 
 namespace simulator {
 
@@ -18,6 +19,13 @@ class Graph {
     auto capture = std::static_pointer_cast<Capture>(streams.capture_of(stream));
     if (capture && capture->invalidated) fail_as_invalidated();
     return capture ? capture->graph : nullptr;
+  }
+
+  // A replay would copy from or to memory that may be paged out, or gone.
+  static void require_pinned(const Storage& host, Device device) {
+    TORCH_CHECK(!streams.capture_of(current_stream(device.index())) || pinned_memory.contains(host.data()),
+                "Cannot copy between CPU and CUDA tensors during CUDA graph capture unless the CPU tensor is pinned. ",
+                "Please use tensor.pin_memory() or allocate the tensor with pin_memory=True.");
   }
 
   void begin(PoolId pool) {
@@ -37,7 +45,7 @@ class Graph {
       streams.state(stream).capture = capture_;
       streams.open_captures++;
     }
-    pool_ = pool;
+    pool_ = pool, device_ = stream.device_index();
     device_memory.begin_routing(pool, [own = capture_](Stream other) { return streams.state(other).capture == own; });
   }
 
@@ -54,6 +62,7 @@ class Graph {
   void replay() {
     check_context();
     TORCH_CHECK(ready_, "Called CUDAGraph::replay without a preceding successful capture.");
+    OnDevice own(device_);
     TORCH_CHECK(!streams.capture_of(current_stream()), "Cannot prepare for replay during capturing stage.");
     at::DisableRecordFunctionGuard unobserved;
     for (auto& kernel : kernels_) kernel();
@@ -79,7 +88,8 @@ class Graph {
   // The block itself stays free to be reused, as on a GPU.
   void will_use(const Storage& storage) {
     Block* block = DeviceMemory::block_of(storage.data_ptr());
-    std::shared_ptr<void> owner = block ? block->segment->memory : std::shared_ptr<void>(new Storage(storage));
+    std::shared_ptr<void> owner = block ? block->segment->memory : pinned_memory.memory_at(storage.data());
+    if (!owner) owner = std::make_shared<Storage>(storage);
     std::lock_guard lock(state_mutex);
     kept_.insert(std::move(owner));
   }
@@ -122,6 +132,7 @@ class Graph {
 
   std::shared_ptr<Capture> capture_;
   std::optional<PoolId> pool_;
+  DeviceIndex device_ = 0;
   bool ready_ = false;
   std::vector<std::function<void()>> kernels_;
   std::set<std::shared_ptr<void>> kept_;

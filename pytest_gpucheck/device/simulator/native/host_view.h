@@ -32,7 +32,7 @@ class HostView {
   }
 
   Tensor to_host(const Tensor& tensor) {
-    if (!tensor.is_cuda()) return tensor;
+    if (!tensor.is_cuda() && !(aliases_pinned && pinned_memory.memory_at(tensor.storage().data()))) return tensor;
     if (auto* known = find(tensors_, tensor.unsafeGetTensorImpl(), &Pair<Tensor>::device)) return known->host;
     if (is_sparse(tensor)) {
       Tensor host = sparse_on(kCPU, tensor, [&](const Tensor& part) { return to_host(part); });
@@ -85,6 +85,7 @@ class HostView {
   }
 
   Graph* graph = nullptr;  // The one that is capturing this call.
+  bool aliases_pinned = false;  // For a graph, which keeps no pinned tensor alive either.
 
  private:
   template <class T>

@@ -13,19 +13,25 @@
 namespace simulator {
 namespace {
 
+Tensor unwritten(Tensor tensor) {
+  shadow::allocated(*tensor.storage().unsafeGetStorageImpl());
+  return tensor;
+}
+
 Tensor empty(IntArrayRef size, std::optional<ScalarType> dtype, std::optional<Layout>, std::optional<Device> device,
              std::optional<bool> pinned, std::optional<MemoryFormat> format) {
   TORCH_CHECK(!pinned.value_or(false), "Only dense CPU tensors can be pinned");
   OnDevice selected(gpu(device ? device->index() : -1).index());
-  return at::detail::empty_generic(size, &device_memory, DispatchKeySet(DispatchKey::CUDA), dtype_or_default(dtype), format);
+  return unwritten(
+      at::detail::empty_generic(size, &device_memory, DispatchKeySet(DispatchKey::CUDA), dtype_or_default(dtype), format));
 }
 
 Tensor empty_strided(IntArrayRef size, IntArrayRef stride, std::optional<ScalarType> dtype, std::optional<Layout>,
                      std::optional<Device> device, std::optional<bool> pinned) {
   TORCH_CHECK(!pinned.value_or(false), "Only dense CPU tensors can be pinned");
   OnDevice selected(gpu(device ? device->index() : -1).index());
-  return at::detail::empty_strided_generic(size, stride, &device_memory, DispatchKeySet(DispatchKey::CUDA),
-                                           dtype_or_default(dtype));
+  return unwritten(at::detail::empty_strided_generic(size, stride, &device_memory, DispatchKeySet(DispatchKey::CUDA),
+                                                     dtype_or_default(dtype)));
 }
 
 void record_stream(Tensor& tensor, Stream stream) { device_memory.recordStream(tensor.storage().data_ptr(), stream); }

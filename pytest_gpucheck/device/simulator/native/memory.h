@@ -9,6 +9,7 @@
 #include <map>
 
 #include "host_memory.h"
+#include "shadow.h"
 #include "streams.h"
 
 namespace simulator {
@@ -64,6 +65,7 @@ class DeviceMemory final : public DeviceAllocator {
       std::lock_guard lock(state_mutex);
       block = take(bytes, stream);
     }
+    if (shadow::any()) shadow::forget(block->start, block->size);  // A replay writes to free blocks too.
     if (auto note = historian.load()) note(*block, true);
     trace(stream.device_index(), &Trace::trace_gpu_memory_allocation, block->start);
     return DataPtr(block->start, block, &release, stream.device());
@@ -267,6 +269,7 @@ class DeviceMemory final : public DeviceAllocator {
   static void release(void* context) {
     auto* block = static_cast<Block*>(context);
     auto& self = forever<DeviceMemory>();
+    if (shadow::any()) shadow::forget(block->start, block->size);
     if (auto note = self.historian.load()) note(*block, false);
     trace(block->segment->stream.device_index(), &Trace::trace_gpu_memory_deallocation, block->start);
     std::lock_guard lock(state_mutex);

@@ -31,10 +31,12 @@ void resize_storage(uintptr_t address, size_t bytes) {
   auto* storage = (StorageImpl*)address;
   TORCH_CHECK(storage->resizable(), "Trying to resize storage that is not resizable");
   OnDevice selected(storage->device().index());
+  shadow::Resizing resizing(*storage);
   DataPtr resized = device_memory.allocate(bytes);
   if (resized && storage->data()) memcpy(resized.get(), storage->data(), std::min(bytes, storage->nbytes()));
   storage->set_data_ptr_noswap(std::move(resized));
   storage->set_nbytes(bytes);
+  resizing.finish(false);
 }
 
 Storage storage_at(uintptr_t address) { return Storage(intrusive_ptr<StorageImpl>::reclaim_copy((StorageImpl*)address)); }
@@ -153,6 +155,7 @@ void bind_devices(py::module_& m) {
   m.def("is_capturing", [] { return device_count && streams.capture_of(current_stream()); });
   m.def("keep_busy", [](double seconds) { streams.keep_busy(current_stream(), seconds); });
   m.def("elapsed_time", [](uintptr_t start, uintptr_t end) { return Guard().elapsedTime((void*)start, (void*)end, 0); });
+  m.def("mark_external", [](uintptr_t event) { streams.mark_external(*(Event*)event); });
   m.def("sync_debug_mode", [] { return streams.sync_debug_mode.load(); });
   m.def("set_sync_debug_mode", [](int mode) { streams.sync_debug_mode = mode; });
   m.def("set_sticky_error", [](std::optional<std::string> text) { sticky_error = text ? new std::string(*text) : nullptr; });

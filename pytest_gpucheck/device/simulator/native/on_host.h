@@ -164,6 +164,7 @@ class OnHost : public OperatorKernel {
   std::function<void()> replayable(const OperatorHandle& op, const Stack& arguments, const Stack& results,
                                    std::shared_ptr<RandomState> random) const {
     HostView view;
+    view.aliases_pinned = true;
     return [op, random, kernel = kernel_, generator_index = generator_index_, inputs = on_host(view, arguments),
             outputs = on_host(view, results)] {
       Launch launch{op, kernel, generator_index, draw(random)};
@@ -201,6 +202,8 @@ struct Copy final : OnHost {
     Device to = target.device(), from = source.device();
     TORCH_CHECK_NOT_IMPLEMENTED(!source.is_meta(), "Cannot copy out of meta tensor; no data!");
     bool is_between_gpus = to.is_cuda() && from.is_cuda() && to != from && target.numel();
+    if (streams.open_captures && to.is_cpu() != from.is_cpu() && target.numel())
+      Graph::require_pinned((to.is_cpu() ? target : source).storage(), to.is_cpu() ? from : to);
     if (is_between_gpus) streams.fence(to, from);
     OnHost::operator()(op, keys, stack);
     if (is_between_gpus) streams.fence(from, to);

@@ -17,6 +17,7 @@ class PinnedMemory final : public at::HostAllocator {
     void* start = alloc_cpu(bytes);
     std::lock_guard lock(state_mutex);
     ranges_[(const char*)start] = bytes;
+    owned_[start].reset(start, free_cpu);
     for (auto* stat : {&stats_.active_requests, &stats_.allocations}) stat->increase(1);
     for (auto* stat : {&stats_.active_bytes, &stats_.allocated_bytes}) stat->increase(bytes);
     stats_.num_host_alloc++;
@@ -41,6 +42,13 @@ class PinnedMemory final : public at::HostAllocator {
     return address < start + bytes;
   }
 
+  // Keeps the pages of an allocation, but not its tensor. Null for any other address.
+  std::shared_ptr<void> memory_at(const void* start) {
+    std::lock_guard lock(state_mutex);
+    auto found = owned_.find(start);
+    return found == owned_.end() ? nullptr : found->second;
+  }
+
   at::HostStats get_stats() override {
     std::lock_guard lock(state_mutex);
     return stats_;
@@ -54,15 +62,13 @@ class PinnedMemory final : public at::HostAllocator {
  private:
   static void release(void* start) {
     auto& self = forever<PinnedMemory>();
-    {
-      std::lock_guard lock(state_mutex);
-      if (auto range = self.ranges_.extract((const char*)start)) {
-        for (auto* stat : {&self.stats_.active_requests, &self.stats_.allocations}) stat->decrease(1);
-        for (auto* stat : {&self.stats_.active_bytes, &self.stats_.allocated_bytes}) stat->decrease(range.mapped());
-        self.stats_.num_host_free++;
-      }
+    std::lock_guard lock(state_mutex);
+    if (auto range = self.ranges_.extract((const char*)start)) {
+      for (auto* stat : {&self.stats_.active_requests, &self.stats_.allocations}) stat->decrease(1);
+      for (auto* stat : {&self.stats_.active_bytes, &self.stats_.allocated_bytes}) stat->decrease(range.mapped());
+      self.stats_.num_host_free++;
     }
-    free_cpu(start);
+    self.owned_.erase(start);
   }
 
   void each_stat(void (CachingAllocator::Stat::*reset)()) {
@@ -72,6 +78,7 @@ class PinnedMemory final : public at::HostAllocator {
   }
 
   std::map<const char*, size_t> ranges_;
+  std::map<const void*, std::shared_ptr<void>> owned_;
   at::HostStats stats_;
 };
 

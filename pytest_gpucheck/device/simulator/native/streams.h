@@ -29,6 +29,7 @@ struct Event {
   double done_at = 0;
   std::shared_ptr<CaptureOrder> capture = nullptr;
   Ticks seen = {};
+  bool is_external = false;  // In a capture it is a node of the graph, and joins no streams.
 };
 
 class Streams {
@@ -106,10 +107,16 @@ class Streams {
       std::lock_guard lock(state_mutex);
       auto& own = state(stream);
       event.done_at = std::max(own.busy_until, now());
-      event.capture = own.capture;
+      event.capture = event.is_external ? nullptr : own.capture;
       if (own.capture) event.seen = own.capture->seen[stream];
     }
     trace(stream.device_index(), &Trace::trace_gpu_event_record, &event, stream.id());
+  }
+
+  void mark_external(Event& event) {
+    std::lock_guard lock(state_mutex);
+    event.is_external = true;
+    event.capture = nullptr;
   }
 
   void wait(Event& event, Stream stream) {
@@ -117,8 +124,15 @@ class Streams {
     {
       std::lock_guard lock(state_mutex);
       auto& own = state(stream);
+      bool is_captured = event.capture && event.capture->open;
+      if (own.capture && !is_captured && !event.is_external)
+        refuse(*own.capture, kCaptureIsolation, "dependency created on uncaptured work in another stream");
       own.busy_until = std::max(own.busy_until, event.done_at);
-      if (event.capture && event.capture->open) {  // Waiting for captured work joins the capture.
+      if (is_captured) {  // Waiting for captured work joins the capture.
+        if (stream.id() == 0)
+          refuse(*event.capture, kCaptureImplicit, "operation would make the legacy stream depend on a capturing blocking stream");
+        if (own.capture && own.capture != event.capture)
+          refuse(*own.capture, kCaptureMerge, "operation would result in a merge of separate capture sequences");
         own.capture = event.capture;
         auto& seen = own.capture->seen[stream];
         for (auto [other, tick] : event.seen) seen[other] = std::max(seen[other], tick);
@@ -156,16 +170,18 @@ class Streams {
   void skip_to(double time) { skipped_ = skipped_ + std::max(0.0, time - now()); }
 
  private:
+  [[noreturn]] static void refuse(CaptureOrder& capture, CudaError code, const char* text) {
+    capture.invalidated = true;
+    fail(code, text);
+  }
+
   static void refuse_during(const std::shared_ptr<CaptureOrder>& capture) {
-    if (!capture) return;
-    capture->invalidated = true;
-    fail(kCaptureUnsupported, "operation not permitted when stream is capturing");
+    if (capture) refuse(*capture, kCaptureUnsupported, "operation not permitted when stream is capturing");
   }
 
   static void refuse_captured(Event& event) {
-    if (!event.capture || !event.capture->open) return;
-    event.capture->invalidated = true;
-    fail(kCapturedEvent, "operation not permitted on an event last recorded in a capturing stream");
+    if (event.capture && event.capture->open)
+      refuse(*event.capture, kCapturedEvent, "operation not permitted on an event last recorded in a capturing stream");
   }
 
   std::unordered_map<Stream, StreamState> states_;

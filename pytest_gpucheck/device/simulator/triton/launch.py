@@ -17,6 +17,7 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 from pytest_gpucheck.device.gaps import NotSimulated
+from pytest_gpucheck.device.simulator import shadow
 from pytest_gpucheck.device.simulator.library import native
 from pytest_gpucheck.device.simulator.patching import refusal
 from pytest_gpucheck.device.unobserved import unobserved
@@ -162,6 +163,8 @@ class InterpretedKernel:
 
         native.capture_call(execute, [storage._cdata for storage in storages])
         execute()
+        for storage in storages:
+            shadow.define_storage(storage)
 
 
 def _compile(

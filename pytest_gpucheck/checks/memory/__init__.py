@@ -1,0 +1,1 @@
+"""Memory that nothing wrote, that a graph has lost, or that an operator writes against its schema."""

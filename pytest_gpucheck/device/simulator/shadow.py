@@ -1,0 +1,79 @@
+"""The shadow of undefined bytes (native/shadow.h). Code that writes device memory by address tells it here."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterable
+from ctypes import POINTER, c_bool, c_char_p, c_int, c_size_t, c_void_p
+from typing import Any
+
+import torch
+
+from pytest_gpucheck.device.simulator.library import native
+from pytest_gpucheck.device.undefined import Birth, UndefinedUse, Use
+
+
+class _Report(ctypes.Structure):
+    _fields_ = (
+        *((name, c_int) for name in ("use", "site", "birth", "born_at", "computed_at", "line", "count")),
+        *((name, c_char_p) for name in ("operator", "computed_by", "file")),
+    )
+
+
+_library = ctypes.PyDLL(native.__spec__.origin)
+
+
+def _function(name: str, result: Any, *arguments: Any) -> Any:
+    return ctypes.PYFUNCTYPE(result, *arguments)((f"gpucheck_shadow_{name}", _library))
+
+
+start = _function("start", None, c_void_p, c_void_p)
+stop = _function("stop", None)
+has_any = _function("any", c_bool)
+read_downloads = _function("read_downloads", None, c_int)
+_define_tensor = _function("define_tensor", None, c_void_p)
+_define_storage = _function("define_storage", None, c_void_p)
+_count = _function("count", c_size_t, c_void_p)
+_report_parameter = _function("report_parameter", None, c_void_p, c_char_p)
+_take = _function("take", c_bool, POINTER(_Report))
+
+
+def define(tensors: Iterable[torch.Tensor]) -> None:
+    for tensor in tensors if has_any() else ():
+        _define_tensor(tensor._cdata)
+
+
+def define_storage(storage: torch.UntypedStorage) -> None:
+    _define_storage(storage._cdata)
+
+
+def count_undefined(tensor: torch.Tensor) -> int:
+    """In bytes."""
+    return int(_count(tensor._cdata))
+
+
+def report_parameter(tensor: torch.Tensor, optimizer: str) -> None:
+    _report_parameter(tensor._cdata, optimizer.encode())
+
+
+def take_uses() -> list[UndefinedUse]:
+    def text(value: bytes | None) -> str:
+        return (value or b"").decode(errors="replace")
+
+    uses, next_one = [], _Report()
+    while _take(next_one):
+        uses.append(
+            UndefinedUse(
+                Use(next_one.use),
+                next_one.site,
+                text(next_one.operator),
+                Birth(next_one.birth),
+                next_one.born_at,
+                text(next_one.computed_by),
+                next_one.computed_at,
+                text(next_one.file),
+                next_one.line,
+                next_one.count,
+            )
+        )
+    return uses
