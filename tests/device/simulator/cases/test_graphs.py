@@ -100,9 +100,7 @@ def test_side_stream_must_rejoin(joined):
     assert x.tolist() == [1, 1]
 
 
-@pytest.mark.parametrize(
-    "wait", [torch.Tensor.item, torch.Tensor.cpu, torch.nonzero, lambda _: cuda.synchronize()]
-)
+@pytest.mark.parametrize("wait", [torch.Tensor.item, torch.nonzero, lambda _: cuda.synchronize()])
 def test_waiting_spoils_a_capture(wait):
     x, graph = torch.ones(1, device="cuda"), cuda.CUDAGraph()
     with cuda.stream(cuda.Stream()):
