@@ -1,4 +1,4 @@
-"""The shadow of undefined bytes (native/shadow.h). Code that writes device memory by address tells it here."""
+"""The shadow of undefined bytes (native/shadow.h). Code that writes device memory by address says so."""
 
 from __future__ import annotations
 
