@@ -2,30 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pytest_gpucheck.api.check import Check, Phase, Run, Test, describe_fault
-from pytest_gpucheck.api.findings import Count, Result, Unchecked
+from pytest_gpucheck.api.findings import Count, Deferred, Result, Unchecked
 from pytest_gpucheck.api.wording import counted
 from pytest_gpucheck.checks.launches.options import CHECK_NAMES
 from pytest_gpucheck.checks.launches.reading import folders
 from pytest_gpucheck.checks.launches.rules import DEFAULT_STREAM, NAME, UNCHECKED
+from pytest_gpucheck.checks.launches.selection import Selection
 
 if TYPE_CHECKING:
     from pytest_gpucheck.checks.launches.scanner import FileScan, Scanner
 
-_FILES_NAMED = 20
+
+def name_of(path: Path, root: Path) -> str:
+    """Unlike pytest's own names, it tells files outside the root directory apart."""
+    return Path(os.path.relpath(path, root)).as_posix()
 
 
-def nodeid_of(name: str) -> str:
-    return f"{name}::{NAME}"
-
-
-def _listed(names: list[str]) -> str:
-    more = len(names) - _FILES_NAMED
-    return ", ".join(names[:_FILES_NAMED]) + f" and {more} more" * (more > 0)
+def nodeid_of(path: Path, root: Path) -> str:
+    return f"{name_of(path, root)}::{NAME}"
 
 
 class Launches(Check):
@@ -34,8 +34,7 @@ class Launches(Check):
 
     def __init__(self, run: Run, selected: bool) -> None:
         super().__init__(run, selected)
-        self.named: list[Path] = []  # The files and folders that were asked for.
-        self.skipped_folders: list[str] = list(folders.SKIPPED)
+        self.selection = Selection(run.root)
         self.files: dict[str, Path] = {}  # To scan, by node id.
         self.last_scan: FileScan | None = None
         self.hint = ""
@@ -46,7 +45,9 @@ class Launches(Check):
         if not self._scanner:
             from pytest_gpucheck.checks.launches.scanner import Scanner
 
-            paths = folders.project_files(self.run.root, self.named, self.skipped_folders)
+            chosen = self.selection
+            paths = folders.project_files(self.run.root, [*chosen.named, *chosen.configured], chosen.skipped)
+            paths += [*chosen.below_named, *chosen.further]
             self._scanner = Scanner(self.run.root, paths, self.run[CHECK_NAMES])
         return self._scanner
 
@@ -70,15 +71,22 @@ class Launches(Check):
             yield Count("files", int(not scan.is_refused))
             yield Count("launches", scan.launches)
 
+    def finish(self, deferred: Sequence[Deferred], interrupted: bool) -> Iterator[Result]:
+        from pytest_gpucheck.checks.launches.reading.project import Project
+
+        if interrupted:
+            return
+        has_sources = self.selection.below_named or self.selection.further
+        for path, reason in self.selection.left_out(
+            self.scanner.project if has_sources else Project(())
+        ).items():
+            yield Unchecked(reason, nodeid=name_of(path, self.run.root) + "/" * path.is_dir())
+
     def summarize(self, counts: Mapping[str, int]) -> str:
         files, launches = counts.get("files", 0), counts.get("launches", 0)
         lines = [f"{counted(files, 'CUDA file')} scanned, with {launches} launch{'es' * (launches != 1)}"]
-        if self.named and files and (headers := self._names(self._other_launching_files())):
-            lines.append(f"  not scanned unless named, though they launch kernels: {_listed(headers)}")
+        lines += [
+            f"  {path.name}/ is too large to search for CUDA files: list it in norecursedirs if it has none"
+            for path in self.selection.too_large
+        ]
         return "\n".join(filter(None, [*lines, self.hint]))
-
-    def _other_launching_files(self) -> list[Path]:
-        return [path for path in self.scanner.project.other_files_with_launches() if path not in self.named]
-
-    def _names(self, paths: Iterable[Path]) -> list[str]:
-        return [self.run.sources.relative(path) for path in paths]

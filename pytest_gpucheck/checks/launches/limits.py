@@ -3,7 +3,7 @@
 MAX_NESTING = 200  # Of brackets, statements and #if groups.
 MAX_MACRO_DEPTH = 32
 MAX_CALL_DEPTH = 32
-MAX_MACRO_ALTERNATIVES = 8
+MAX_MACRO_ALTERNATIVES = 32
 MAX_EXPANDED_TOKENS = 100_000  # That macros add to one function.
 MAX_SEARCH_STEPS = 2_000_000  # For all the launches of one function.
 

@@ -32,7 +32,7 @@ def _check_names(lines: Iterable[str]) -> list[str]:
 
 CUDA_PATHS: Setting[list[str]] = Setting(
     "gpucheck_cuda_paths",
-    "Folders outside testpaths whose .cu and .cuh files are scanned.",
+    "Further folders whose .cu and .cuh files are scanned, and further files of any kind.",
     [],
     "linelist",
     clean=_paths,

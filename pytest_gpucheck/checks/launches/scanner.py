@@ -15,8 +15,9 @@ from pytest_gpucheck.api.findings import Finding, Location
 from pytest_gpucheck.api.ignore_comments import IgnoreComment, in_cpp
 from pytest_gpucheck.api.sources import Sources
 from pytest_gpucheck.checks.launches import messages
-from pytest_gpucheck.checks.launches.fixing.fixes import Fix, Fixer, Unsafe, include_edits
+from pytest_gpucheck.checks.launches.fixing.fixes import Fix, Fixer, Unsafe, held_back, include_edits
 from pytest_gpucheck.checks.launches.fixing.layout import apply_edits
+from pytest_gpucheck.checks.launches.fixing.surroundings import Surroundings
 from pytest_gpucheck.checks.launches.flow import streams
 from pytest_gpucheck.checks.launches.flow.paths import Loss, PathFinder
 from pytest_gpucheck.checks.launches.flow.program import Program
@@ -43,17 +44,14 @@ class FileScan:
     fixes: dict[int, Fix] = field(default_factory=dict)  # By the finding's index.
 
     def fixes_for(self, wanted: Iterable[Finding]) -> list[Fix]:
-        """A function's launches leave the default stream all together, or they would race with each other."""
         chosen = {(finding.rule, finding.location) for finding in wanted}
         left = {
             index
             for index in self.fixes
             if (self.findings[index].rule, self.findings[index].location) not in chosen
         }
-        pinned = {function for index in left for function in self.fixes[index].moves}
-        return [
-            fix for index, fix in self.fixes.items() if index not in left and pinned.isdisjoint(fix.moves)
-        ]
+        held = held_back({index: fix.moves for index, fix in self.fixes.items()}, left)
+        return [fix for index, fix in self.fixes.items() if index not in held]
 
     def fixed(self, fixes: list[Fix]) -> str:
         headers = include_edits(self.file, [fix.header for fix in fixes if fix.header])
@@ -70,6 +68,7 @@ class Scanner:
         self.project = Project(paths)
         self.program = Program(Symbols(self.project, check_names))
         self.paths = PathFinder(self.program)
+        self.surroundings = Surroundings(self.program)
         self._names: dict[SourceFile, str] = {}
 
     def scan(self, path: Path) -> FileScan:
@@ -113,7 +112,7 @@ class _FileScanner:
         self.program = scanner.program
         self.file = file
         self.view = self.program.symbols.view(file)
-        self.fixer = Fixer(self.program, file)
+        self.fixer = Fixer(scanner.surroundings, file)
         self.result = FileScan(file)
         self.found: list[tuple[Site, Finding, Fix | None]] = []
         self.skipped: dict[tuple[Definition, str], int] = {}
@@ -213,7 +212,6 @@ class _FileScanner:
 
     def _judge_streams(self, sites: list[Site]) -> None:
         judged = []
-        pinned: defaultdict[Definition, list[Site]] = defaultdict(list)  # Launches that stay on stream 0.
         for site in sites:
             with self._skipping(site.definition, site.token.start):
                 if not (stream := streams.default_stream(site, self.view)):
@@ -222,14 +220,20 @@ class _FileScanner:
                 if all(self.view.is_device_code(context) for context in contexts):
                     continue
                 fix, refusal = _attempt(partial(self.fixer.use_current_stream, site, stream))
-                judged.append((site, stream, contexts, fix, refusal))
-                for context in contexts if refusal or self._silencing(site, DEFAULT_STREAM.name) else ():
-                    pinned[context].append(site)
-        for site, stream, contexts, fix, refusal in judged:
-            if fix and (
-                other := next((pinned[context][0] for context in contexts if context in pinned), None)
-            ):
-                line = self.file.text.line_number(other.token.start)
+                judged.append((site, stream, fix, refusal))
+        staying = [
+            n
+            for n, (site, _, fix, _) in enumerate(judged)
+            if not fix or self._silencing(site, DEFAULT_STREAM.name)
+        ]
+        try:
+            around = self.scanner.surroundings.around
+            held = held_back({n: around(site.definition) for n, (site, *_) in enumerate(judged)}, staying)
+        except Unreadable:  # There is no telling which launches run together.
+            held = dict.fromkeys(range(len(judged)), staying[0])
+        for n, (site, stream, fix, refusal) in enumerate(judged):
+            if held.get(n, n) != n and fix:
+                line = self.file.text.line_number(judged[held[n]][0].token.start)
                 fix, refusal = (
                     None,
                     f"the launch on line {line} stays on stream 0, and the two would begin to race",

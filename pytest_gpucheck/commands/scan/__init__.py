@@ -9,11 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pytest_gpucheck.api.files import BadFile
+from pytest_gpucheck.api.sources import Sources
 from pytest_gpucheck.api.wording import counted
-from pytest_gpucheck.policy import suppressions
 from pytest_gpucheck.policy.results import Results
-from pytest_gpucheck.reporting import github, outputs, terminal
+from pytest_gpucheck.reporting import github, json_report, outputs, terminal
 from pytest_gpucheck.reporting.text import one_line, render
 from pytest_gpucheck.settings.settings import STRICT, BadSetting
 
@@ -32,43 +31,51 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from pytest_gpucheck.commands.scan.batch import Batch
+    from pytest_gpucheck.commands.scan.batch import batches, seen_from
 
     given = arguments.paths or ["."]
     problems = [f"there is no file or folder {path}" for path in given if not os.path.lexists(path)]
     named = [Path(os.path.abspath(path)) for path in given if os.path.lexists(path)]  # noqa: PTH100
-    try:
-        if not named:
-            raise BadSetting("; ".join(problems))
-        batch, reports = Batch(named), outputs.values_of(arguments)
-        outputs.refuse_bad_paths(reports, [batch.policy.baseline_path, *batch.check.files.values()])
-    except (BadSetting, BadFile) as error:
-        print(f"gpucheck: {error}", file=sys.stderr)
-        return _USAGE_ERROR
-    results, notes = _scan(batch, arguments, problems)
-    problems += outputs.write_all(results, reports, batch.root)
-    is_too_lax = bool(results.unchecked) and (arguments.gpucheck_strict or batch.engine.run[STRICT])
-    notes += ["--strict fails the scan, since something went unchecked"] * is_too_lax
-    lines = _report(batch, results, notes, brief=arguments.diff)
+    if not named:
+        raise BadSetting("; ".join(problems))
+    projects, reports = batches(named), outputs.values_of(arguments)
+    read = (path for batch in projects for path in (batch.policy.baseline_path, *batch.check.files.values()))
+    outputs.refuse_bad_paths(reports, read)
+    outputs.remove_earlier(reports)
+    top = Path(os.path.commonpath([batch.root for batch in projects]))
+    parts, notes, is_too_lax = [], [], False
+    for batch in projects:
+        results, own_notes = _scan(batch, top, arguments, problems)
+        parts.append(seen_from(top, batch.root, results))
+        notes += own_notes
+        is_strict = arguments.gpucheck_strict or batch.engine.run[STRICT]
+        is_too_lax |= is_strict and bool(results.unchecked or not results.ran)
+    results = json_report.merge(parts)
+    problems += outputs.write_all(results, reports, top)
+    if is_too_lax:
+        cause = "something went unchecked" if results.unchecked else "it found no CUDA file"
+        notes.append(f"--strict fails the scan, since {cause}")
+    notes += "\n".join(projects[0].engine.phrases(results.counts)).split("\n")
+    lines = _report(results, notes, brief=arguments.diff)
     if arguments.gpucheck_annotations:
-        lines += github.commands(results, batch.root)
-    stream = sys.stderr if arguments.diff else sys.stdout
-    encoding = stream.encoding or "utf-8"
-    print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding), file=stream)
+        lines += github.commands(results, top)
+    print(*lines, sep="\n", file=sys.stderr if arguments.diff else sys.stdout)
     for problem in problems:
         print(one_line(f"gpucheck: {problem}"), file=sys.stderr)
     return _USAGE_ERROR if problems else _FOUND if results.errors or is_too_lax else 0
 
 
-def _scan(batch: Batch, arguments: argparse.Namespace, problems: list[str]) -> tuple[Results, list[str]]:
+def _scan(
+    batch: Batch, top: Path, arguments: argparse.Namespace, problems: list[str]
+) -> tuple[Results, list[str]]:
     from pytest_gpucheck.checks.launches.fixing import rewriting
 
     results, scans = batch.scan()
     fixable = [(scan, fixes) for scan, findings in scans if (fixes := scan.fixes_for(findings))]
-    count = sum(bool(finding.details["fixable"]) for finding in results.findings)
+    count = sum(len(fixes) for _, fixes in fixable)
     notes = []
     for scan, fixes in fixable if arguments.fix or arguments.diff else ():
-        name = batch.engine.run.sources.relative(scan.file.path)
+        name = Sources(top).relative(scan.file.path)
         if arguments.diff:
             sys.stdout.buffer.write(rewriting.diff(scan.file, scan.fixed(fixes), name))
             sys.stdout.flush()
@@ -88,7 +95,7 @@ def _scan(batch: Batch, arguments: argparse.Namespace, problems: list[str]) -> t
     return results, notes
 
 
-def _report(batch: Batch, results: Results, notes: list[str], brief: bool) -> list[str]:
+def _report(results: Results, notes: list[str], brief: bool) -> list[str]:
     """`brief` leaves out the findings that a patch has just shown."""
     shown = [finding for finding in results.findings if not (brief and finding.details["fixable"])]
     lines, explained = [], set()
@@ -96,15 +103,8 @@ def _report(batch: Batch, results: Results, notes: list[str], brief: bool) -> li
         shortened = replace(finding, why="", help="") if finding.why in explained else finding
         lines.append(("" if finding.fails else "warning: ") + render(shortened) + "\n")
         explained.add(finding.why)
-    rest = [f"not checked: {entry.reason}" for entry in results.unchecked]
-    names = map(batch.engine.run.sources.relative, batch.check.files.values())
-    results.note_unused(suppressions.comments_in(batch.root, names))
-    rest += [
-        f"{unused.name}: {terminal.misspelling(unused, results) or 'unused'}" for unused in results.unused
-    ]
-    rest += [
-        *notes,
-        *"\n".join(batch.engine.phrases(results.counts)).split("\n"),
-        terminal.totals(results, "file"),
-    ]
-    return lines + list(map(one_line, rest))
+    for reason, names in results.tests_by_reason().items():
+        lines.append(one_line(f"not checked: {reason}"))
+        lines += [one_line(f"  {name}") for name in names if "::" not in name]  # Or the reason names it.
+    unused = [f"{one.name}: {terminal.misspelling(one, results) or 'unused'}" for one in results.unused]
+    return lines + list(map(one_line, [*unused, *notes, terminal.totals(results, "file")]))

@@ -73,6 +73,11 @@ REFUSED = {
     "stray #endif": (f"void f() {{ {LAUNCH} }}\n#endif", "no #if"),
     "merge conflict": ("void f() {\n<<<<<<< HEAD\na();\n=======\nb();\n>>>>>>> main\n}", "has no `>>>`"),
     "doubling macros": (f"#define M0 {LAUNCH}\n{DOUBLING}void f() {{ M20 }}", "100,000 tokens"),
+    "many definitions": (
+        "".join(f"#if A{n}\n#define M use(cudaGetLastError(), {n})\n#endif\n" for n in range(33))
+        + f"void f() {{ {LAUNCH} M; }}",
+        "limit of 32 definitions",
+    ),
     "deep macros": (f"#define M0 {LAUNCH}\n{MACRO_CHAIN}void f() {{ M40; }}", "limit of 32 levels"),
     "deep calls": (f"void f0() {{ {LAUNCH} }}\n{CALL_CHAIN}", "limit of 32 levels"),
     "a later arm": ("void f() {\n#if A\nwork(\n#else\nk<<<1, 1>>>(\n#endif\n1); }", "later arm of an #if"),

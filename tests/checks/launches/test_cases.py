@@ -3,7 +3,7 @@
 import functools
 
 import pytest
-from cuda_projects import CASES, labels, places, scan_text, scanner_of
+from cuda_projects import CASES, labels, places, scan_text, scanner_of, write_files
 
 from pytest_gpucheck.checks.launches.reading.folders import files_to_scan
 
@@ -65,3 +65,17 @@ def test_a_listed_name_counts_whatever_its_definition(tmp_path):
     source = "#define DONE(stream)\nvoid f() { k<<<1, 1>>>(); DONE(s); }"
     assert places(scan_text(tmp_path, source)) == [("unchecked-launch", 2)]
     assert places(scan_text(tmp_path, source, check_names=["DONE"])) == []
+
+
+def test_a_name_that_many_files_define_means_the_one_in_view(tmp_path):
+    launcher = "void launch(int n) { k<<<1, 1>>>(); }\n"
+    files = {f"op_{n}.cu": f"{launcher}void run() {{ launch(1); {CHECK * (n != 7)} }}" for n in range(20)}
+    files |= {
+        "shared.cuh": launcher.replace("void", "inline void"),
+        "user.cu": '#include "shared.cuh"\nvoid run() { launch(1); ' + CHECK + " }",
+        "wide.cu": "void launch(int n, int m) { k<<<1, 1>>>(); }",
+        "wide_user.cpp": "void launch(int, int);\nvoid run() { launch(1, 2); " + CHECK + " }",
+    }
+    write_files(tmp_path, files)
+    scanner = scanner_of(tmp_path)
+    assert [name for name in files if scanner.scan(tmp_path / name).findings] == ["op_7.cu"]

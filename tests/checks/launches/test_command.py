@@ -215,3 +215,47 @@ def test_the_command_needs_neither_pytest_nor_torch(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     assert "fixed 1 finding in op.cu" in done.stdout
+
+
+GOOD = "int g() { k<<<1, 1>>>(); return cudaGetLastError(); }"
+
+
+@pytest.mark.parametrize("name", ["csrc/dist/op.cu", "csrc/build/op.cu", "csrc/host.cpp", "include/launch.h"])
+def test_launches_that_the_scan_leaves_out_are_not_checked_until_listed(scan, tmp_path, name):
+    outputs = {"build/op.cu": BAD, "csrc/x/build/CMakeCache.txt": "", "csrc/x/build/op.cu": BAD}
+    write_files(tmp_path, {name: GOOD, "csrc/main.cu": '#include "launch.h"', **outputs})
+    for path in (".", "csrc"):
+        code, out, _ = scan("--strict", path)
+        assert code == 1 and f"\n  {name}\n" in out and "1 file checked, 1 not checked" in out
+    write_files(
+        tmp_path, {"pytest.ini": f'[pytest]\ngpucheck_cuda_paths = {name}\ngpucheck_strict = "true"  # why'}
+    )
+    assert scan()[1].endswith("2 files checked, 0 not checked, 0 errors\n")
+
+
+def test_a_linked_folder_is_scanned_once(scan, tmp_path):
+    write_files(tmp_path, {"shared/op.cu": BAD, "csrc/main.cu": ""})
+    (tmp_path / "csrc/link").symlink_to("../shared")
+    (tmp_path / "shared/loop").symlink_to(".")
+    assert scan("csrc")[1].endswith("2 files checked, 0 not checked, 1 error\n")
+
+
+def test_a_strict_scan_of_nothing_fails(scan):
+    assert (scan()[0], scan("--strict")[0]) == (0, 1)
+
+
+def test_each_file_is_judged_by_its_own_project(scan, tmp_path):
+    ignoring = "[pytest]\ngpucheck_ignore = unchecked-launch op.cu"
+    write_files(
+        tmp_path, {"old/pytest.ini": ignoring, "old/op.cu": BAD, "new/tox.ini": "[pytest]", "new/op.cu": BAD}
+    )
+    code, out, _ = scan("old/op.cu", "new/op.cu")
+    assert code == 1 and out.startswith("unchecked-launch: new/op.cu:3 ")
+    assert out.endswith("2 files checked, 0 not checked, 1 error, 1 silenced\n")
+    assert scan("--diff", "old/op.cu", "new/op.cu")[1].startswith("--- a/new/op.cu")
+
+
+def test_an_option_that_takes_the_first_source_does_not_replace_it(scan, tmp_path):
+    write_files(tmp_path, {"a.cu": BAD, "b.cu": BAD})
+    assert scan("--json", "a.cu", "b.cu")[0] == 2
+    assert (tmp_path / "a.cu").read_text() == BAD

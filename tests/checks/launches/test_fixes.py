@@ -9,6 +9,7 @@ from cuda_projects import CASES, TORCH, places, scan_text, write_files
 SAMPLE = (CASES / "fixes" / "layouts.cu").read_text()
 CHECK = "C10_CUDA_KERNEL_LAUNCH_CHECK();"
 LAUNCH = "k<<<1, 1, 0, s>>>();"
+ON_0 = f"{TORCH}void f() {{ k<<<1, 1>>>(); {CHECK} }}\n"
 
 
 def fixed(folder, content):
@@ -54,6 +55,30 @@ def test_a_second_fix_changes_nothing(tmp_path, name):
         (f"{TORCH}__global__ void f() {{ {LAUNCH} }}", "device code"),
         (f"{TORCH}#define M {LAUNCH}\n__device__ void f() {{ M }}", "device code"),
         (f"{TORCH}void f() noexcept {{ {LAUNCH} }}", "must not"),
+        (f"{TORCH}void f() {{ {LAUNCH} }}\nvoid g() {{ f(); }}\nA::~A() {{ g(); }}", "`~A` must not"),
+        (f"{TORCH}void f() {{\n#pragma omp parallel for\nfor (;x;) {{ {LAUNCH} }} }}", "OpenMP"),
+        (f'{TORCH}#define ALL _Pragma("omp parallel")\nvoid f() {{ ALL {{ {LAUNCH} }} }}', "OpenMP"),
+        (f"{TORCH}void f() {{ {LAUNCH} }}\nvoid g() {{\n#pragma omp parallel\nf(); }}", "`g` uses OpenMP"),
+        (f"{TORCH}void f() {{ std::thread([] {{ {LAUNCH} }}).join(); }}", "ends the process"),
+        (f"{ON_0}void g() {{\n#pragma omp parallel\nf(); }}", "current stream of its own"),
+        (f"{ON_0}void g() {{ f(); cudaFreeAsync(a, 0); }}", "cudaFreeAsync"),
+        (f"{ON_0}void g() {{ f(); cudaEventRecord(done); }}", "cudaEventRecord"),
+        (f"{ON_0}void g() {{ f(); cublasSgemm(handle, a); }}", "cublasSgemm"),
+        (
+            f"{ON_0}void g(cudaStream_t stream) {{ f(); cudaMemsetAsync(a, 0, 4, stream); }}",
+            "cudaMemsetAsync",
+        ),
+        (f"{ON_0}void g(cudaStream_t s) {{ f(); {LAUNCH} {CHECK} }}", "another stream"),
+        (f"{ON_0}void g() {{ at::cuda::CUDAStreamGuard guard(side); f(); }}", "CUDAStreamGuard"),
+        (
+            f"{ON_0}void a() {{ cudaMemset(p, 0, 4); }} void b() {{ a(); }}"
+            f"void g() {{ f(); }} void h() {{ b(); g(); }}",
+            "`a` also uses cudaMemset",
+        ),
+        (
+            f"{ON_0}void g() {{ k<<<2, 1>>>(); {CHECK} }} // gpucheck: ignore\nvoid h() {{ f(); g(); }}",
+            "line 3",
+        ),
         (f"{TORCH}A::~A() {{ {LAUNCH} }}", "must not"),
         (f"{TORCH}void f() {{ cuLaunchKernel(k, 1, 1, 1, 1, 1, 1, 0, s, a, 0); }}", "driver API"),
         (f"{TORCH}void f() {{ return {LAUNCH} }}", "not a whole statement"),
@@ -115,8 +140,9 @@ def test_hip_sources_get_the_hip_spelling(tmp_path):
     assert result.endswith("s); C10_HIP_KERNEL_LAUNCH_CHECK(); }")
 
 
-def test_a_copy_on_its_own_stream_does_not_stop_the_stream_fix(tmp_path):
-    source = f"{TORCH}void f() {{ cudaMemsetAsync(a, 0, 4, stream); k<<<1, 1>>>(); {CHECK} }}"
+def test_a_copy_on_the_current_stream_does_not_stop_the_stream_fix(tmp_path):
+    current = "auto stream = at::cuda::getCurrentCUDAStream();"
+    source = f"{TORCH}void f() {{ {current} cudaMemsetAsync(a, 0, 4, stream); k<<<1, 1>>>(); {CHECK} }}"
     assert "<<<1, 1, 0, c10::cuda::getCurrentCUDAStream()>>>" in fixed(tmp_path, source)
 
 
@@ -124,3 +150,17 @@ def test_a_function_changes_stream_as_a_whole_or_not_at_all(tmp_path):
     scan = scan_text(tmp_path, f"{TORCH}void f() {{\nk<<<1, 1>>>(); {CHECK}\nk<<<2, 1>>>(); {CHECK}\n}}")
     assert len(scan.fixes_for(scan.findings)) == 2
     assert scan.fixes_for(scan.findings[:1]) == []
+
+
+@pytest.mark.parametrize(
+    ("work", "reason"), [("cudaMemset(a, 0, 4);", "cudaMemset"), ("k<<<1, 1>>>();", "other.cu")]
+)
+def test_work_on_stream_0_in_another_file_stops_the_stream_fix(tmp_path, work, reason):
+    write_files(tmp_path, {"other.cu": f"void other() {{ {work} }}"})
+    scan = scan_text(tmp_path, f"{ON_0}void other();\nvoid g() {{ f(); other(); }}")
+    assert scan.fixes == {} and reason in scan.findings[0].fix
+
+
+def test_a_binding_does_not_tie_its_functions_together(tmp_path):
+    binding = 'void g() { cudaMemset(a, 0, 4); }\nPYBIND11_MODULE(ops, m) { m.def("f", &f); m.def("g", &g); }'
+    assert "getCurrentCUDAStream" in fixed(tmp_path, ON_0 + binding)

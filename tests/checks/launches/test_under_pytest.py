@@ -18,6 +18,10 @@ def failed(outcome):
     return sorted({finding["nodeid"].removesuffix("::launches") for finding in outcome.findings()})
 
 
+def left_out(outcome):
+    return [entry["nodeid"] for entry in outcome.report["unchecked"]]
+
+
 @pytest.fixture
 def project(tmp_path):
     write_files(
@@ -58,7 +62,7 @@ def test_each_file_is_an_item_and_no_torch_is_imported(project):
     assert (outcome.exit_code, failed(outcome)) == (1, EVERY_BAD_FILE)
     assert "csrc/good.cuh::launches PASSED" in outcome.output
     assert "4 failed, 2 passed" in outcome.output
-    assert "though they launch kernels: csrc/launch.h" in outcome.output
+    assert left_out(outcome) == ["csrc/build/generated.cu", "csrc/launch.h", "elsewhere/"]
 
 
 def test_selection(project):
@@ -67,7 +71,7 @@ def test_selection(project):
     named = scan(project, "csrc/bad.cu::launches", "csrc/launch.h")
     assert failed(named) == ["csrc/bad.cu", "csrc/launch.h"]
     assert "gpucheck_cuda_paths applies only when no path is given" in named.output
-    assert "though they launch" not in named.output
+    assert left_out(named) == []
 
 
 def test_last_failed_and_junit(project, pytester, monkeypatch):
@@ -85,6 +89,7 @@ def test_xdist_gives_the_same_totals(project):
     pytest.importorskip("xdist")
     outcome = scan(project, "-pxdist.plugin", "-n2")
     assert failed(outcome) == EVERY_BAD_FILE
+    assert left_out(outcome) == ["csrc/build/generated.cu", "csrc/launch.h", "elsewhere/"]
     assert "launches: 5 CUDA files scanned, with 5 launches" in outcome.output
 
 
@@ -101,9 +106,22 @@ def test_a_missing_folder_is_a_usage_error(project):
     assert "gpucheck_cuda_paths: there is no 'crsc'" in outcome.output
 
 
-def test_files_outside_testpaths_are_pointed_out(project):
-    outcome = scan(project, "-o", "gpucheck_cuda_paths=")
-    assert "csrc/ has CUDA files outside testpaths: list it in gpucheck_cuda_paths" in outcome.output
+def test_launches_outside_testpaths_are_not_checked(project):
+    (project / "tests/inside.cu").unlink()
+    options = "-ogpucheck_cuda_paths=", "--gpucheck-strict"
+    outcome = scan(project, *options)
+    assert (outcome.exit_code, left_out(outcome)) == (1, ["csrc/", "elsewhere/", "more src/ops/"])
+    assert "lies outside testpaths: list it in gpucheck_cuda_paths" in outcome.output
+    assert scan(project, *options, "-onorecursedirs=csrc elsewhere", "--ignore=more src").exit_code == 0
+
+
+def test_files_outside_the_root_directory_have_names_of_their_own(tmp_path):
+    ini = "[pytest]\ngpucheck_cuda_paths = ../csrc"
+    write_files(tmp_path, {"python/pytest.ini": ini, "csrc/a/op.cu": BAD, "csrc/b/op.cu": GOOD})
+    for paths in ((), ("../csrc/a/op.cu", "../csrc/b")):
+        outcome = scan(tmp_path / "python", "-cpytest.ini", *paths)
+        assert outcome.report["checked"] == ["../csrc/a/op.cu::launches", "../csrc/b/op.cu::launches"]
+        assert failed(outcome) == ["../csrc/a/op.cu"]
 
 
 def test_what_was_not_judged_never_looks_clean(tmp_path):

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
 
 from pytest_gpucheck.checks.launches.fixing.layout import Edit, Layout, insertion
+from pytest_gpucheck.checks.launches.fixing.surroundings import Surroundings
 from pytest_gpucheck.checks.launches.flow import streams
-from pytest_gpucheck.checks.launches.flow.program import Program
 from pytest_gpucheck.checks.launches.flow.streams import DefaultStream
 from pytest_gpucheck.checks.launches.reading.directives import Include
 from pytest_gpucheck.checks.launches.reading.lexer import (
@@ -29,7 +29,6 @@ from pytest_gpucheck.checks.launches.vocabulary import DRIVER_LAUNCHES, TORCH_FO
 CURRENT_STREAM = "c10::cuda::getCurrentCUDAStream()"
 _STABLE = ("torch/csrc/stable/", "torch/headeronly/")
 _HIP = ("c10/hip/", "ATen/hip/")
-_COPIES = ("cudaMemcpy", "cudaMemset", "hipMemcpy", "hipMemset")
 _NOT_A_STATEMENT = "the launch is not a whole statement that ends in `;`"
 
 
@@ -49,7 +48,23 @@ class Header:
 class Fix:
     edits: tuple[Edit, ...]
     header: Header | None
-    moves: tuple[Definition, ...] = ()  # The functions in which a launch changes its stream.
+    moves: Collection[Definition] = ()  # The functions during which a launch changes its stream.
+
+
+def held_back(moves: Mapping[int, Collection[Definition]], staying: Iterable[int]) -> dict[int, int]:
+    """Launches that run together leave stream 0 together, or not at all. Maps each to one that stays."""
+    sharing = defaultdict(list)
+    for index, functions in moves.items():
+        for function in functions:
+            sharing[function].append(index)
+    held = {index: index for index in staying}
+    queue = list(held)
+    for index in queue:
+        for other in (other for function in moves[index] for other in sharing.pop(function, ())):
+            if other not in held:
+                held[other] = held[index]
+                queue.append(other)
+    return held
 
 
 def include_edits(file: SourceFile, headers: list[Header]) -> list[Edit]:
@@ -62,12 +77,12 @@ def include_edits(file: SourceFile, headers: list[Header]) -> list[Edit]:
 
 
 class Fixer:
-    def __init__(self, program: Program, file: SourceFile) -> None:
-        self.program = program
+    def __init__(self, surroundings: Surroundings, file: SourceFile) -> None:
+        self.surroundings = surroundings
+        self.program = program = surroundings.program
         self.project = program.project
         self.file = file
         self.view = program.symbols.view(file)
-        self._conflicts: dict[Definition, str] = {}
 
     @cached_property
     def has_torch(self) -> bool:
@@ -89,7 +104,7 @@ class Fixer:
         header = self._header(site, "c10/hip/HIPException.h" if self.is_hip else "c10/cuda/CUDAException.h")
         if not all(map(self.program.holds_check, self.view.macros(self.check_macro))):
             raise Unsafe(f"the project defines {self.check_macro} as something that does not check")
-        for context in self.program.contexts(site.definition):
+        for context in self._unthreaded(site, "an exception that leaves one ends the process"):
             specifiers = context.signature.specifiers if context.signature else ()
             if context.name.startswith("~") or "noexcept" in specifiers:
                 raise Unsafe(f"the check throws, and `{context.name}` must not")
@@ -101,14 +116,17 @@ class Fixer:
             raise Unsafe("HIP's name for the current stream differs between PyTorch versions")
         if stream.origin:
             raise Unsafe("the stream is held in a variable or macro, which other code may use")
-        contexts = self.program.contexts(site.definition)
-        callers = (self.program.callers(self.program.body(context).graph) for context in contexts)
-        for context in chain([site.definition], contexts, (graph.definition for graph, _ in chain(*callers))):
-            if call := self._stays_on_stream_0(context):
-                raise Unsafe(
-                    f"`{context.name}` also calls {call}, which would stay on stream 0 and begin to race"
-                )
-        return Fix((_stream_edit(site, stream),), header, tuple(contexts))
+        around = self._unthreaded(site, "each thread has a current stream of its own")
+        for function in around:
+            if conflict := self.surroundings.stream_conflict(function, self.file):
+                raise Unsafe(conflict)
+        return Fix((_stream_edit(site, stream),), header, around.keys())
+
+    def _unthreaded(self, site: Site, harm: str) -> dict[Definition, None]:
+        around = self.surroundings.around(site.definition)
+        if starter := next(filter(self.surroundings.starts_threads, around), None):
+            raise Unsafe(f"`{starter.name}` uses OpenMP or threads, and {harm}")
+        return around
 
     def _header(self, site: Site, name: str) -> Header | None:
         """Raises `Unsafe` for whatever rules out both kinds of fix."""
@@ -160,37 +178,6 @@ class Fixer:
                         queue += [found] if found and found not in queue else []
             brought.append((include, names))
         return brought
-
-    def _stays_on_stream_0(self, function: Definition) -> str:
-        if function not in self._conflicts:
-            # Its macros and helpers run as part of it.
-            parts, view = [function], self.program.symbols.view(function.file)
-            for word in sorted(function.words):
-                parts += [*view.macros(word), *(view.functions(word) if word in function.called else ())]
-            self._conflicts[function] = next((call for part in parts for call in _work_on_stream_0(part)), "")
-        return self._conflicts[function]
-
-
-def _work_on_stream_0(function: Definition) -> Iterator[str]:
-    suspects = sorted(w for w in function.words if w.startswith(_COPIES) or w.endswith("StreamSynchronize"))
-    if "thrust" in function.words and "on" not in function.words:
-        yield "Thrust"
-    if "cub" in function.words and any(word.startswith("Device") for word in function.words):
-        yield "CUB"
-    code = Written(function) if suspects else None
-    for name in suspects:
-        assert code
-        for index in code.places.get(name, ()):
-            if code.texts[index + 1] == "(":
-                arguments = code.arguments(index + 2, code.partner[index + 1])
-                last = " ".join(code.texts[at] for part in arguments[-1:] for at in part).lower()
-                takes_stream = name.endswith(("Async", "Synchronize")) and arguments
-                if (
-                    not takes_stream
-                    or streams.is_default(code, arguments[-1])
-                    or ("stream" not in last and name.endswith("Async"))
-                ):
-                    yield name
 
 
 def _stream_edit(site: Site, stream: DefaultStream) -> Edit:

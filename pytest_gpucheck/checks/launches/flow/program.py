@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from pytest_gpucheck.checks.launches import vocabulary
@@ -11,10 +12,11 @@ from pytest_gpucheck.checks.launches.flow.expressions import read_body
 from pytest_gpucheck.checks.launches.flow.graph import Body, Graph, Kind, Node
 from pytest_gpucheck.checks.launches.limits import MAX_CALL_DEPTH, TOO_MANY_CALLS, Unreadable
 from pytest_gpucheck.checks.launches.reading.outline import Signature
-from pytest_gpucheck.checks.launches.reading.source import Definition
+from pytest_gpucheck.checks.launches.reading.source import Definition, SourceFile
 from pytest_gpucheck.checks.launches.reading.symbols import Call, Callees, Symbols
 
 CallSite = tuple[Graph, Node]
+_FEW_FILES = 16  # Up to so many, it is quicker to read them only until the matter is settled.
 
 
 @dataclass
@@ -62,6 +64,7 @@ class Program:
         self._open: list[Graph] = []
         self._contexts: dict[Definition, dict[Definition, frozenset[str]]] = {}
         self._holds_check: dict[Definition, bool] = {}
+        self._files_calling: dict[str, defaultdict[SourceFile | None, list[SourceFile]]] = {}
 
     def body(self, definition: Definition, wanted: frozenset[str] = frozenset()) -> Body:
         if (key := (definition, wanted)) not in self._bodies:
@@ -142,28 +145,58 @@ class Program:
     def _mentions(
         self, function: Definition, name: str, in_view_only: bool
     ) -> Iterator[tuple[CallSite, Call]]:
-        for file in dict.fromkeys([function.file, *self.project.mentioning(name)]):
-            if in_view_only and function.file not in self.project.view(file):
-                continue
-            for user in file.users.get(name, ()):
-                if user is function or not _may_call(user):
-                    continue
-                for context, macros in self.contexts(user).items():
-                    if self._is_device_only(context) and not self.symbols.view(function.file).is_device_code(
-                        function
-                    ):
-                        continue
-                    try:
-                        uses = self._uses(context, name, macros)
-                    except Unreadable as error:
-                        raise Unreadable(
-                            f"its caller in {context.file.path.name} cannot be read: {error}"
-                        ) from None
-                    yield from ((use, use[1].call) for use in uses if use[1].call)
-            if file.problem:
-                raise Unreadable(f"it is used in {file.path.name}, and {file.problem}")
+        on_device = self.symbols.view(function.file).is_device_code(function)
+        yield from self._mentions_in(function.file, name, function, on_device)
+        for file in self._suspects(function, name):
+            if file is not function.file and (not in_view_only or function.file in self.project.view(file)):
+                yield from self._mentions_in(file, name, function, on_device)
 
-    def _is_device_only(self, function: Definition) -> bool:
+    def _suspects(self, function: Definition, name: str) -> Sequence[SourceFile]:
+        """The files that may use it. Hundreds may each have a `launch` of their own, and call only that."""
+        files = self.project.mentioning(name)
+        if name != function.name or len(files) <= _FEW_FILES:
+            return files
+        if name not in self._files_calling:
+            index = self._files_calling[name] = defaultdict(list)
+            for file in files:
+                for owner in self._owners(file, name):
+                    index[owner].append(file)
+        index = self._files_calling[name]
+        return sorted({*index[function.file], *index[None]}, key=lambda file: file.path)
+
+    def _owners(self, file: SourceFile, name: str) -> set[SourceFile | None]:
+        """The files whose function this one may mean by the name. None stands for any."""
+        owners: set[SourceFile | None] = set()
+        try:
+            for (graph, _), call in self._mentions_in(file, name, None, on_device=True):
+                view = self.symbols.view(graph.definition.file)
+                owners.update(function.file for function in view.functions(name))
+                if not view.settles(call, graph.definition):
+                    owners.add(None)
+        except Unreadable:
+            owners.add(None)
+        return owners
+
+    def _mentions_in(
+        self, file: SourceFile, name: str, function: Definition | None, on_device: bool
+    ) -> Iterator[tuple[CallSite, Call]]:
+        for user in file.users.get(name, ()):
+            if user is function or not _may_call(user):
+                continue
+            for context, macros in self.contexts(user).items():
+                if self.is_device_only(context) and not on_device:
+                    continue
+                try:
+                    uses = self._uses(context, name, macros)
+                except Unreadable as error:
+                    raise Unreadable(
+                        f"its caller in {context.file.path.name} cannot be read: {error}"
+                    ) from None
+                yield from ((use, use[1].call) for use in uses if use[1].call)
+        if file.problem:
+            raise Unreadable(f"it is used in {file.path.name}, and {file.problem}")
+
+    def is_device_only(self, function: Definition) -> bool:
         specifiers = function.signature.specifiers if function.signature else frozenset()
         return "__host__" not in specifiers and not specifiers.isdisjoint(vocabulary.DEVICE_QUALIFIERS)
 

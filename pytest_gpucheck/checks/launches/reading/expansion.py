@@ -82,7 +82,11 @@ def expand(definition: Definition, view: View, wanted: Collection[str] = ()) -> 
     while len(expansions) < builds:
         expander = _Expander(view, wanted, len(expansions), definition)
         expansions.append(expander.run(tokens))
-        builds = max(builds, min(expander.alternatives, limits.MAX_MACRO_ALTERNATIVES))
+        builds = max(builds, expander.alternatives)
+        if builds > limits.MAX_MACRO_ALTERNATIVES:
+            raise Unreadable(
+                f"a macro has more than the limit of {limits.MAX_MACRO_ALTERNATIVES} definitions"
+            )
     return expansions
 
 

@@ -25,20 +25,24 @@ def _is_skipped(folder: str, name: str, patterns: Sequence[str]) -> bool:
     )
 
 
-def walk(top: Path, skipped: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
-    """Each folder with its files, less the skipped folders and any Python environment."""
-    for folder, subfolders, names in os.walk(top):
-        if folder != str(top) and ("pyvenv.cfg" in names or "conda-meta" in subfolders):
+def walk(top: Path, skipped: Sequence[str], links: bool = True) -> Iterator[tuple[str, list[str], list[str]]]:
+    """As `os.walk`, less the skipped folders and any Python environment."""
+    seen: set[str] = set()
+    for folder, subfolders, names in os.walk(top, followlinks=links):
+        real = os.path.realpath(folder) if links else folder
+        if real in seen or (folder != str(top) and ("pyvenv.cfg" in names or "conda-meta" in subfolders)):
             subfolders.clear()
-        else:
-            subfolders[:] = sorted(name for name in subfolders if not _is_skipped(folder, name, skipped))
-            yield folder, names
+            continue
+        seen.add(real)
+        kept = (name for name in subfolders if not _is_skipped(folder, name, skipped))
+        subfolders[:] = sorted(kept, key=lambda name: (Path(folder, name).is_symlink(), name))
+        yield folder, subfolders, names
 
 
 def sources_in(top: Path, skipped: Sequence[str], suffixes: tuple[str, ...] = SUFFIXES) -> list[Path]:
     return [
         Path(folder, name)
-        for folder, names in walk(top, skipped)
+        for folder, _, names in walk(top, skipped)
         for name in sorted(name for name in names if name.endswith(suffixes))
     ]
 
@@ -55,7 +59,7 @@ def project_files(root: Path, named: Iterable[Path], skipped: Sequence[str]) -> 
     walked: set[str] = set()
     for top in (root, *(path if path.is_dir() else path.parent for path in named)):
         if str(top) not in walked:
-            for folder, names in walk(top, skipped):
+            for folder, _, names in walk(top, skipped, links=False):  # One may lead to a data set.
                 walked.add(folder)
                 files += (
                     Path(folder, name) for name in sorted(name for name in names if name.endswith(SUFFIXES))

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from pytest_gpucheck.api.cpp import CUDA_SUFFIXES, HOST_SUFFIXES
+from pytest_gpucheck.api.cpp import HOST_SUFFIXES
 from pytest_gpucheck.checks.launches.reading.directives import Include
 from pytest_gpucheck.checks.launches.reading.lexer import words_of
 from pytest_gpucheck.checks.launches.reading.source import SourceFile
@@ -24,7 +24,10 @@ class Project:
         self._views: dict[SourceFile, dict[SourceFile, None]] = {}
         self._bindings: dict[Path, bool] = {}
         self._by_name: defaultdict[str, list[str]] = defaultdict(list)
+        self._host_files: defaultdict[Path, list[Path]] = defaultdict(list)  # By folder.
         for path in self.paths:
+            if path.name.endswith(HOST_SUFFIXES):
+                self._host_files[path.parent].append(path)
             self._by_name[path.name].append(path.as_posix())
         self._by_suffix: dict[str, list[str]] = {}
 
@@ -91,13 +94,6 @@ class Project:
             return True
         folder = file.path.parent
         if folder not in self._bindings:
-            hosts = (path for path in self._host_files if path.parent == folder)
+            hosts = self._host_files[folder]
             self._bindings[folder] = any(self.includes_any(self.file(path), TORCH_FOLDERS) for path in hosts)
         return self._bindings[folder] and not any(function.name == "main" for function in file.functions)
-
-    @cached_property
-    def _host_files(self) -> list[Path]:
-        return [path for path in self.paths if path.name.endswith(HOST_SUFFIXES)]
-
-    def other_files_with_launches(self) -> list[Path]:
-        return [p for p in self.paths if not p.name.endswith(CUDA_SUFFIXES) and self.file(p).has_launch()]

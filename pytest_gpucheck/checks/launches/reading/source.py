@@ -116,6 +116,13 @@ class SourceFile:
         return [Definition(head.name, self, plain, [(start + 1, end)], head) for head, start, end in found]
 
     @cached_property
+    def functions_named(self) -> dict[str, list[Definition]]:
+        named = defaultdict(list)
+        for function in self.functions:
+            named[function.name].append(function)
+        return dict(named)
+
+    @cached_property
     def file_scope(self) -> Definition:
         edges = [0, *(edge for body in self.functions for edge in body.spans[0]), len(self.directives.plain)]
         return Definition("", self, self.directives.plain, list(zip(edges[::2], edges[1::2], strict=True)))

@@ -46,6 +46,7 @@ class Symbols:
         self._indexed: set[SourceFile] = set()
         self._views: dict[SourceFile, View] = {}
         self._linkable: dict[str, list[Definition]] = {}
+        self._counts: dict[str, set[int]] = {}
 
     def view(self, file: SourceFile) -> View:
         if file not in self._views:
@@ -71,6 +72,13 @@ class Symbols:
             public = [d for d in found if d.file in files and not (d.signature and d.signature.is_private)]
             self._linkable[name] = sorted(public, key=_position)
         return self._linkable[name]
+
+    def parameter_counts(self, name: str) -> set[int]:
+        if name not in self._counts:
+            self._counts[name] = {
+                len(one.signature.parameters) for one in self.anywhere(name) if one.signature
+            }
+        return self._counts[name]
 
 
 def _position(definition: Definition) -> tuple[str, int]:
@@ -139,13 +147,13 @@ class View:
         if name not in self.symbols.functions:
             return ()
         if name not in self._functions:
-            found = (function for function in self.symbols.functions[name] if function.file in self.files)
+            found = [function for file in self.files for function in file.functions_named.get(name, ())]
             self._functions[name] = sorted(found, key=_position)
         return self._functions[name]
 
     def declares(self, name: str) -> bool:
         if name not in self._declared:
-            files = self.symbols.project.mentioning(name)
+            files = min(self.symbols.project.mentioning(name), self.files, key=len)
             self._declared[name] = any(file in self.files and name in file.file_scope.words for file in files)
         return self._declared[name]
 
@@ -191,14 +199,26 @@ class View:
             caller if caller.name == call.name else None,
         )
         if key not in self._callees:
-            self._callees[key] = self._choose(
-                call, caller, [*self.functions(call.name), *self.linked(call.name)]
-            )
+            linked = () if self.settles(call, caller) else self.linked(call.name)
+            self._callees[key] = self._choose(call, caller, [*self.functions(call.name), *linked])
         known = self._callees[key]
         return (
             known
             if not also or also in known.functions
             else self._choose(call, caller, [*known.functions, also])
+        )
+
+    def settles(self, call: Call, caller: Definition) -> bool:
+        """Whether a function in view fits the call so well that none out of view could be chosen."""
+        return any(
+            function is not caller
+            and (not call.qualifier or call.qualifier in head.scopes)
+            and (
+                len(head.parameters) == call.arguments
+                or call.arguments not in self.symbols.parameter_counts(call.name)
+            )
+            for function in self._choose(call, caller, list(self.functions(call.name))).functions
+            if (head := function.signature)
         )
 
     def _choose(self, call: Call, caller: Definition, candidates: list[Definition]) -> Callees:
