@@ -7,8 +7,11 @@ from collections.abc import Callable, Iterable
 from subprocess import CalledProcessError
 from traceback import walk_tb
 
+from pytest_gpucheck.device.toolkit import INSTALL
+
 _PREFIX = "gpucheck's simulated GPU does not support "
-_RAW_CUDA = "code that calls CUDA itself, such as a compiled extension"
+_RAW_CUDA = "code that calls CUDA itself, through the driver or NVIDIA's libraries"
+_NO_NVCC = f"building a CUDA extension without nvcc and ninja. Run: {INSTALL}"
 # What code that goes round the simulator runs into, as regular expressions.
 _SYMPTOMS = {
     "Found no NVIDIA driver": _RAW_CUDA,
@@ -16,11 +19,12 @@ _SYMPTOMS = {
     "no CUDA-capable device is detected": _RAW_CUDA,
     "libcuda.so.1: cannot open": _RAW_CUDA,
     "libc10_cuda.so: cannot open": _RAW_CUDA,
-    "CUDA_HOME (environment variable is not set|does not exist)": _RAW_CUDA,
     # An extension that is built during the test, on a machine with no CUDA toolkit or only a part of one.
     "cannot find -l(c10_cuda|torch_cuda|cuda|cublas|curand|cusparse|cufft|cudnn|nvrtc|nccl)": _RAW_CUDA,
     r"fatal error: (cuda\w*|cublas\w*|curand\w*|cusparse|cufft|cudnn|nccl)\.h: No such file": _RAW_CUDA,
-    r"nvcc: (command )?not found|nvcc: No such file": _RAW_CUDA,
+    r"(?i)cu(blas|sparse|solver)\w+\W (is undefined|was not declared|does not name a type)": _RAW_CUDA,
+    "CUDA_HOME (environment variable is not set|does not exist)": _NO_NVCC,
+    r"nvcc: (command )?not found|nvcc: No such file|Ninja is required to load": _NO_NVCC,
     "NVML Shared Library Not Found": "NVML",
     "Unable to handle autograd's threading": "backward() in a forked child after one in its parent",
 }

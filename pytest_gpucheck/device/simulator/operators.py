@@ -101,25 +101,9 @@ def _name_missing_kernels() -> None:
             override(name, refusal(f"{name}, which has no CPU kernel"))
 
 
-def _adopt_libraries() -> None:
-    """Compiled operators, such as torchvision's, run their CPU kernels too."""
-    load = type(torch.ops).load_library
-
-    @functools.wraps(load)
-    def load_library(ops: Any, path: Any) -> None:
-        known = set(C._dispatch_get_all_op_names())
-        load(ops, path)
-        native.register_kernels([name for name in C._dispatch_get_all_op_names() if name not in known])
-
-    type(torch.ops).load_library = load_library  # type: ignore[method-assign, assignment]
-
-
 def install() -> None:
-    native.register_kernels(
-        [name for name in C._dispatch_get_all_op_names() if name.startswith(("aten::", "torchvision::"))]
-    )
+    native.register_kernels([name for name in C._dispatch_get_all_op_names() if name.startswith("aten::")])
     _name_missing_kernels()
-    _adopt_libraries()
     override("inductor::resize_storage_bytes_", _resize_storage)
     override("aten::native_dropout", _dropout)
     for product in ("mm", "bmm", "addmm", "baddbmm"):

@@ -27,6 +27,7 @@ from pytest_gpucheck.device.simulator import (
     sharing,
     streams,
 )
+from pytest_gpucheck.device.simulator.extensions import building, loading
 from pytest_gpucheck.device.simulator.library import native
 from pytest_gpucheck.device.simulator.patching import cuda
 from pytest_gpucheck.instrument.build import cache_folder
@@ -50,6 +51,7 @@ def start(devices: int, card: Card) -> str:
         for part in (runtime, *_PARTS):
             patching.hide_from_dynamo(part)
         distributed.install()
+        loading.install()
         patching.update_importers()
         _self_test(devices)
         ImportWatcher(
@@ -57,6 +59,7 @@ def start(devices: int, card: Card) -> str:
                 "torch._dynamo.device_interface": compiler.update_device_interface,
                 "torch._inductor.compile_fx": compiler.stand_in_for_inductor,
                 "torch._inductor.cudagraph_trees": compiler.run_without_graph_trees,
+                "torch.utils.cpp_extension": building.install,
                 "triton": _interpret_triton,
             }
         ).start()

@@ -51,6 +51,7 @@ def test_program_passes_and_is_checked(outcome, program):
         ("test_ahead_of_time", "skipped", "does not support AOTInductor"),
         ("test_in_backward", "skipped", "does not support nested tensors"),
         ("test_extension", "skipped", "code that calls CUDA itself"),
+        ("test_no_compiler", "skipped", "without nvcc and ninja. Run: pip install"),
         ("test_caught", "passed", "does not support nested tensors"),
         ("test_marked", "skipped", "needs a real GPU: compares with Philox"),
         ("test_listed", "skipped", "needs a real GPU: measures bandwidth"),

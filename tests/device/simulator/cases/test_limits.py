@@ -39,12 +39,16 @@ def test_in_backward():
         "CUDA error: CUDA driver version is insufficient for CUDA runtime version",
         "Error building extension 'adam': /usr/bin/ld: cannot find -lcurand: No such file or directory",
         "Error building extension 'adam': adam.h:9:10: fatal error: cuda_fp16.h: No such file or directory",
-        "Error building extension 'adam': /bin/sh: 1: /usr/local/cuda/bin/nvcc: not found",
+        "Error building extension 'adam': adam.cu(9): error: identifier \"cublasSgemm\" is undefined",
     ],
-    ids=["driver", "library", "header", "compiler"],
+    ids=["driver", "library", "header", "function"],
 )
 def test_extension(error):
     raise RuntimeError(error)
+
+
+def test_no_compiler():
+    raise RuntimeError("Error building extension 'adam': /bin/sh: 1: /usr/local/cuda/bin/nvcc: not found")
 
 
 def test_caught():

@@ -1,0 +1,1 @@
+"""Bugs inside the user's own CUDA and Triton kernels, which the simulated GPU runs thread by thread."""

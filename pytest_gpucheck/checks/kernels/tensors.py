@@ -1,0 +1,47 @@
+"""Finds the tensor behind the bare address that a CUDA extension gave its kernel."""
+
+from __future__ import annotations
+
+import gc
+
+import torch
+
+from pytest_gpucheck.device.kernel_events import Argument, Memory
+from pytest_gpucheck.device.unobserved import unobserved
+
+
+def _views_of(memory: Memory) -> list[Argument]:
+    views = []
+    with unobserved(), torch._C.DisableTorchFunction():
+        for one in gc.get_objects():
+            if type(one) not in (torch.Tensor, torch.nn.Parameter) or not torch._C._has_storage(one):
+                continue
+            try:
+                address = one.data_ptr()
+            except RuntimeError:  # One of a compiler's wrappers, which has no memory.
+                continue
+            if 0 <= address - memory.address < memory.size and one.numel():
+                dtype = str(one.dtype).removeprefix("torch.")
+                views.append(Argument("", address, tuple(one.shape), one.stride(), one.element_size(), dtype))
+    return views
+
+
+def tensor_in(memory: Memory, pointer: int | None) -> Argument | None:
+    """The one of Python's tensors that starts at the pointer, or else at the memory's start.
+
+    There is none for a tensor that the extension made itself.
+    """
+    views = _views_of(memory)
+    for start in (pointer, memory.address):
+        if starting := [view for view in views if view.address == start]:
+            return max(starting, key=lambda view: (torch.Size(view.shape).numel(), view.shape))
+    return None
+
+
+def index_of(tensor: Argument, address: int) -> tuple[int, ...] | None:
+    """An address outside the tensor shows in its outermost axis. None if it lies between elements."""
+    rest, index = (address - tensor.address) // tensor.item_size, [0] * len(tensor.shape)
+    axes = sorted(range(len(index)), key=lambda axis: (-tensor.strides[axis], tensor.shape[axis] == 1))
+    for axis in filter(tensor.strides.__getitem__, axes):
+        index[axis], rest = divmod(rest, tensor.strides[axis])
+    return None if rest else tuple(index)

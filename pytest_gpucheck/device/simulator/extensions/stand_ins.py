@@ -1,0 +1,67 @@
+"""Runs a compiled operator's CPU kernel where we cannot run its CUDA one, and says so."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from pytest_gpucheck.device import gaps
+from pytest_gpucheck.device.simulator.extensions.card import architecture
+from pytest_gpucheck.device.simulator.library import native
+from pytest_gpucheck.device.simulator.operators import override
+from pytest_gpucheck.device.simulator.patching import C
+from pytest_gpucheck.instrument.dynamo import never_compiled
+
+_with_own_kernel: set[str] = set()  # Whatever its CUDA kernel now is, it stays.
+
+
+def rebuild_advice() -> str:
+    target = f"{architecture() / 10:.1f}+PTX"
+    return f"Build it with TORCH_CUDA_ARCH_LIST={target} and NVCC_APPEND_FLAGS=-lineinfo"
+
+
+def _stand_in(name: str) -> None:
+    native.register_kernels([name])
+    on_host: Any = torch.library.get_kernel(name, "CUDA")
+
+    @never_compiled
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        gaps.note(
+            f"the CUDA kernel of {name}, whose library has no PTX that it can run, so the CPU kernel "
+            f"stood in. {rebuild_advice()}"
+        )
+        return on_host.call_boxed(C.DispatchKeySet(C.DispatchKey.CUDA), *args, **kwargs)
+
+    override(name, kernel)
+
+
+def _adopt(names: Iterable[str], has_kernels: bool) -> None:
+    for name in set(names) - _with_own_kernel:
+        has_kernel = functools.partial(C._dispatch_has_kernel_for_dispatch_key, name)
+        if has_kernel("CPU") and not (has_kernels and has_kernel("CUDA")):
+            _stand_in(name)
+        _with_own_kernel.add(name)
+
+
+@contextlib.contextmanager
+def for_new_operators(has_kernels: bool) -> Iterator[None]:
+    """Around the loading of a library. `has_kernels`: it holds CUDA kernels that we can run."""
+    known = set(C._dispatch_get_all_op_names())
+    yield
+    _adopt(set(C._dispatch_get_all_op_names()) - known, has_kernels)
+
+
+def install() -> None:
+    load = type(torch.ops).load_library
+
+    @functools.wraps(load)
+    def load_library(ops: Any, path: Any) -> None:
+        with for_new_operators(has_kernels=False):  # Those of a library that uses CUDA are settled by then.
+            load(ops, path)
+
+    type(torch.ops).load_library = load_library  # type: ignore[method-assign, assignment]
+    _adopt([name for name in C._dispatch_get_all_op_names() if name.startswith("torchvision::")], False)
