@@ -15,7 +15,7 @@ UPDATE_OPTION = "--gpucheck-update-baseline"
 def _severities(value: Iterable[str]) -> list[str]:
     words = names(re.sub(r"[=:]", " ", line) for line in value)
     if len(words) % 2:
-        raise ValueError(f"give each rule a severity, as in 'memory-leak = error', not '{' '.join(words)}'.")
+        raise ValueError(f"give each rule a severity, as in 'RULE = error', not '{' '.join(words)}'.")
     clean = one_of("severity", "error", "warning", "off")
     levels = [clean("warning" if word == "warn" else word) for word in words[1::2]]
     return [f"{rule}={level}" for rule, level in zip(words[::2], levels, strict=True)]

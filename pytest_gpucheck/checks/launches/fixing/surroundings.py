@@ -92,7 +92,8 @@ class Surroundings:
 
     def _helpers_of(self, function: Definition) -> list[Definition]:
         if function not in self._helpers:
-            view, found = self.program.symbols.view(function.file), []
+            view = self.program.symbols.view(function.file)
+            found: list[Definition] = []
             for word in sorted(function.words):
                 found += view.macros(word)
                 if word in function.called:
