@@ -56,12 +56,13 @@ class _OnItsStreams(Interpreter):
             return super().run_node(n)
 
 
-def _compile(graph: GraphModule, inputs: Sequence[Any]) -> Any:
+def _compile(graph: GraphModule, inputs: Sequence[Any], captures: bool) -> Any:
+    from torch._dynamo.backends.cudagraphs import cudagraphs
     from torch._dynamo.backends.debugging import aot_eager
 
     if _uses_streams(graph):  # AOTAutograd would move the graph's writes, and in torch 2.11 drop its waits.
         return lambda *args: _OnItsStreams(graph).run(*args)
-    return aot_eager(graph, list(inputs))
+    return (cudagraphs if captures else aot_eager)(graph, list(inputs))
 
 
 def stand_in_for_inductor(compile_fx: ModuleType) -> None:
@@ -77,15 +78,11 @@ def stand_in_for_inductor(compile_fx: ModuleType) -> None:
             raise NotSimulated("AOTInductor")
         if not compile_fx.graph_returns_tuple(model_):
             return compile_fx.make_graph_return_tuple(model_, example_inputs_, compile_graph)
-        return _compile(model_, example_inputs_)
+        options = kwargs.get("config_patches") or {}
+        captures = options.get("triton.cudagraphs", compile_fx.config.triton.cudagraphs)
+        return _compile(model_, example_inputs_, captures)
 
     replace(compile_fx, "compile_fx", compile_graph)
-    update_importers()
-
-
-def run_without_graph_trees(trees: ModuleType) -> None:
-    """The "cudagraphs" backend checkpoints the allocator's state, which is not simulated."""
-    replace(trees, "cudagraphify_impl", lambda model, *args, **kwargs: model)
     update_importers()
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import importlib.machinery
 import importlib.util
 from pathlib import Path
@@ -28,3 +29,9 @@ def _load() -> Any:
 
 
 native = _load()
+_plain = ctypes.PyDLL(native.__spec__.origin)
+
+
+def c_function(name: str, result: Any, *arguments: Any) -> Any:
+    """One of its `extern "C"` functions, without their prefix. It keeps the GIL, and must not throw."""
+    return ctypes.PYFUNCTYPE(result, *arguments)((f"gpucheck_{name}", _plain))

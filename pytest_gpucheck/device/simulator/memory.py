@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from pytest_gpucheck.device.simulator import shadow
+from pytest_gpucheck.device.simulator import graph_trees, shadow
 from pytest_gpucheck.device.simulator.library import native
 from pytest_gpucheck.device.simulator.patching import C, cuda, rebase, replace, replace_bindings
 
@@ -68,7 +68,7 @@ def _raw_allocate(size: int, stream: int) -> int:
 
 
 def _raw_delete(address: int) -> None:
-    if _raw_blocks.pop(address, None) is None:
+    if _raw_blocks.pop(address, None) is None and not graph_trees.free_restored(address):
         raise RuntimeError(f"invalid device pointer: {address:#x}")
 
 

@@ -131,8 +131,6 @@ def _memory_used(device: Any = None) -> int:
 def _pose_as_cuda_build() -> None:
     torch.version.cuda = _CUDA_VERSION
     C._has_cuda = True
-    C._cuda_CUDAAllocator_AllocatorState = type("AllocatorState", (), {})
-    C._set_cached_tensors_enabled = lambda enabled: None
     legacy_types: Any = torch._tensor_classes
     for legacy in legacy_types:
         if legacy.is_cuda:

@@ -5,11 +5,10 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Iterable
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_size_t, c_void_p
-from typing import Any
 
 import torch
 
-from pytest_gpucheck.device.simulator.library import native
+from pytest_gpucheck.device.simulator.library import c_function
 from pytest_gpucheck.device.undefined import Birth, UndefinedUse, Use
 
 
@@ -20,22 +19,15 @@ class _Report(ctypes.Structure):
     )
 
 
-_library = ctypes.PyDLL(native.__spec__.origin)
-
-
-def _function(name: str, result: Any, *arguments: Any) -> Any:
-    return ctypes.PYFUNCTYPE(result, *arguments)((f"gpucheck_shadow_{name}", _library))
-
-
-start = _function("start", None, c_void_p, c_void_p)
-stop = _function("stop", None)
-has_any = _function("any", c_bool)
-read_downloads = _function("read_downloads", None, c_int)
-_define_tensor = _function("define_tensor", None, c_void_p)
-_define_storage = _function("define_storage", None, c_void_p)
-_count = _function("count", c_size_t, c_void_p)
-_report_parameter = _function("report_parameter", None, c_void_p, c_char_p)
-_take = _function("take", c_bool, POINTER(_Report))
+start = c_function("shadow_start", None, c_void_p, c_void_p)
+stop = c_function("shadow_stop", None)
+has_any = c_function("shadow_any", c_bool)
+read_downloads = c_function("shadow_read_downloads", None, c_int)
+_define_tensor = c_function("shadow_define_tensor", None, c_void_p)
+_define_storage = c_function("shadow_define_storage", None, c_void_p)
+_count = c_function("shadow_count", c_size_t, c_void_p)
+_report_parameter = c_function("shadow_report_parameter", None, c_void_p, c_char_p)
+_take = c_function("shadow_take", c_bool, POINTER(_Report))
 
 
 def define(tensors: Iterable[torch.Tensor]) -> None:

@@ -16,6 +16,7 @@ from pytest_gpucheck.device.simulator import (
     comm,
     compiler,
     distributed,
+    graph_trees,
     graphs,
     history,
     limits,
@@ -33,7 +34,7 @@ from pytest_gpucheck.device.simulator.patching import cuda
 from pytest_gpucheck.instrument.build import cache_folder
 from pytest_gpucheck.instrument.imports import ImportWatcher
 
-_PARTS = (operators, attention, streams, memory, history, graphs, comm, sharing, limits)
+_PARTS = (operators, attention, streams, memory, history, graphs, graph_trees, comm, sharing, limits)
 
 
 def start(devices: int, card: Card) -> str:
@@ -58,7 +59,6 @@ def start(devices: int, card: Card) -> str:
             {
                 "torch._dynamo.device_interface": compiler.update_device_interface,
                 "torch._inductor.compile_fx": compiler.stand_in_for_inductor,
-                "torch._inductor.cudagraph_trees": compiler.run_without_graph_trees,
                 "torch.utils.cpp_extension": building.install,
                 "triton": _interpret_triton,
             }

@@ -87,11 +87,11 @@ class Graph {
 
   // The block itself stays free to be reused, as on a GPU.
   void will_use(const Storage& storage) {
-    Block* block = DeviceMemory::block_of(storage.data_ptr());
-    std::shared_ptr<void> owner = block ? block->segment->memory : pinned_memory.memory_at(storage.data());
-    if (!owner) owner = std::make_shared<Storage>(storage);
+    shadow::capture_uses(*storage.unsafeGetStorageImpl());
+    std::shared_ptr<void> owner = pinned_memory.memory_at(storage.data());
     std::lock_guard lock(state_mutex);
-    kept_.insert(std::move(owner));
+    if (Segment* segment = device_memory.segment_at(storage.data())) owner = segment->memory;
+    kept_.insert(owner ? std::move(owner) : std::make_shared<Storage>(storage));
   }
 
   void will_write(const Storage& storage) {
@@ -100,6 +100,12 @@ class Graph {
     std::lock_guard lock(state_mutex);
     if (!start || !capture_->saved.emplace(start, storage.nbytes()).second) return;
     capture_->undo.push_back([start, bytes = std::string(start, storage.nbytes())] { bytes.copy(start, bytes.size()); });
+  }
+
+  // A capture computes nothing, so a result is undefined until a replay writes it.
+  void will_make(const Storage& result) {
+    shadow::allocated(*result.unsafeGetStorageImpl());
+    will_write(result);
   }
 
   void will_draw(const std::shared_ptr<RandomState>& state) {
@@ -122,6 +128,7 @@ class Graph {
 
   std::shared_ptr<Capture> close() {
     device_memory.end_routing(*pool_);
+    if (streams.open_captures == 1) shadow::captures_ended();
     std::lock_guard lock(state_mutex);
     for (auto& entry : capture_->seen) streams.state(entry.first).capture = nullptr;
     for (auto& undo = capture_->undo; !undo.empty(); undo.pop_back()) undo.back()();

@@ -32,7 +32,7 @@ class HostView {
   }
 
   Tensor to_host(const Tensor& tensor) {
-    if (!tensor.is_cuda() && !(aliases_pinned && pinned_memory.memory_at(tensor.storage().data()))) return tensor;
+    if (!tensor.is_cuda() && !(aliases_pinned && tensor.has_storage() && pinned_memory.memory_at(tensor.storage().data()))) return tensor;
     if (auto* known = find(tensors_, tensor.unsafeGetTensorImpl(), &Pair<Tensor>::device)) return known->host;
     if (is_sparse(tensor)) {
       Tensor host = sparse_on(kCPU, tensor, [&](const Tensor& part) { return to_host(part); });
@@ -121,7 +121,7 @@ class HostView {
     if (auto* known = find(storages_, host.unsafeGetStorageImpl(), &Pair<Storage>::host)) return known->device;
     size_t bytes = host.data() ? host.nbytes() : 0;
     Storage made(Storage::use_byte_size_t(), host.nbytes(), device_memory.allocate(bytes), &device_memory, true);
-    if (graph) graph->will_write(made);
+    if (graph) graph->will_make(made);
     if (bytes) memcpy(made.mutable_data(), host.data(), bytes);
     return storages_.emplace_back(Pair<Storage>{std::move(made), host}).device;
   }

@@ -65,10 +65,27 @@ class DeviceMemory final : public DeviceAllocator {
       std::lock_guard lock(state_mutex);
       block = take(bytes, stream);
     }
-    if (shadow::any()) shadow::forget(block->start, block->size);  // A replay writes to free blocks too.
-    if (auto note = historian.load()) note(*block, true);
-    trace(stream.device_index(), &Trace::trace_gpu_memory_allocation, block->start);
-    return DataPtr(block->start, block, &release, stream.device());
+    return hand_out(block);
+  }
+
+  // Takes a block back that a checkpoint had. Null unless all of its bytes are free.
+  DataPtr allocate_at(char* start, size_t size, size_t bytes) {
+    Block* block;
+    {
+      std::lock_guard lock(state_mutex);
+      Segment* segment = segment_at(start);
+      block = segment ? segment->first : nullptr;
+      while (block && block->start + block->size <= start) block = block->next;
+      if (!block || block->state != Block::kFree || block->start + block->size < start + size) return {};
+      set_listed(block, false);
+      if (Block* front = block; front->start < start) {
+        block = split(front, start - front->start);
+        set_listed(front, true);
+      }
+      if (block->size > size) set_listed(split(block, size), true);
+      claim(block, bytes);
+    }
+    return hand_out(block);
   }
 
   static Block* block_of(const DataPtr& pointer) { return pointer.cast_context<Block>(&release); }
@@ -184,19 +201,34 @@ class DeviceMemory final : public DeviceAllocator {
     auto best = free_blocks.lower_bound({size, nullptr});
     Block* block = best == free_blocks.end() ? map({nullptr, size, stream, pool, small, &free_blocks}) : best->second;
     set_listed(block, false);
-    if (size_t spare = block->size - size; small ? spare > 0 : spare > kMiB) {
-      auto* rest = new Block{block->segment, block->start + size, spare, block, block->next};
-      if (rest->next) rest->next->previous = rest;
-      block->next = rest;
-      block->size = size;
-      set_listed(rest, true);
-    }
+    if (size_t spare = block->size - size; small ? spare > 0 : spare > kMiB) set_listed(split(block, size), true);
+    claim(block, bytes);
+    return block;
+  }
+
+  // Returns the rest.
+  static Block* split(Block* block, size_t size) {
+    auto* rest = new Block{block->segment, block->start + size, block->size - size, block, block->next};
+    if (rest->next) rest->next->previous = rest;
+    block->next = rest;
+    block->size = size;
+    return rest;
+  }
+
+  void claim(Block* block, size_t bytes) {
     block->state = Block::kAllocated;
     block->requested = bytes;
     block->serial = ++allocations_;
     count_allocated(*block, 1);
     count_active(*block, 1);
-    return block;
+  }
+
+  DataPtr hand_out(Block* block) {
+    Device device = block->segment->stream.device();
+    if (shadow::any()) shadow::forget(block->start, block->size);  // A replay writes to free blocks too.
+    if (auto note = historian.load()) note(*block, true);
+    trace(device.index(), &Trace::trace_gpu_memory_allocation, block->start);
+    return DataPtr(block->start, block, &release, device);
   }
 
   void count_allocated(const Block& block, int sign) {

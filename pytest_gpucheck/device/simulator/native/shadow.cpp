@@ -24,6 +24,7 @@ struct Report {  // As in shadow.py.
 
 // All under state_mutex.
 auto& regions = *new std::map<const char*, std::shared_ptr<Region>>;
+auto& captured_inputs = *new std::map<const char*, size_t>;
 auto& names = *new std::set<std::string, std::less<>>;
 auto& reports = *new std::map<decltype(Report().key()), Report>;
 
@@ -107,6 +108,11 @@ std::shared_ptr<Region> add(Region region) {
   erase(region.start, region.size);
   has_regions = true;
   return regions[region.start] = std::make_shared<Region>(region);
+}
+
+bool is_captured_input(const View& view) {
+  auto entry = captured_inputs.lower_bound(view.first + view.span);
+  return entry != captured_inputs.begin() && (--entry, entry->first + entry->second > view.first);
 }
 
 bool is_settled(const View& view, const Region& region) { return view.first + view.span <= region.start + region.settled; }
@@ -241,7 +247,21 @@ void allocated(const c10::StorageImpl& storage) {
   if (!is_on || !view.span) return;
   Origin origin{streams.capture_of(current_stream()) ? CAPTURED : EMPTY, current_site()};
   Lock lock(state_mutex);
-  add({.start = view.first, .size = view.span, .own = origin});
+  if (!is_captured_input(view)) add({.start = view.first, .size = view.span, .own = origin});
+}
+
+void capture_uses(const c10::StorageImpl& storage) {
+  View view(storage);
+  if (!is_on || !view.span) return;
+  Lock lock(state_mutex);
+  auto region = find(view);
+  bool holds_nothing = region && !region->mask && !region->settled;
+  if (!holds_nothing && !is_captured_input(view)) captured_inputs[view.first] = view.span;
+}
+
+void captures_ended() {
+  Lock lock(state_mutex);
+  captured_inputs.clear();
 }
 
 Resizing::Resizing(const c10::StorageImpl& storage) : storage_(&storage), before_(storage) {

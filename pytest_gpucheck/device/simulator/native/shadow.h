@@ -72,6 +72,10 @@ void define(const View& view);
 void allocated(const c10::StorageImpl& storage);  // All of it is undefined.
 void forget(const void* start, size_t bytes);
 
+// A capture may free an input and allocate its block again. The bytes stay, and a replay reads them before it writes them.
+void capture_uses(const c10::StorageImpl& storage);
+void captures_ended();
+
 // Made before a storage may be resized. The bytes that it keeps keep their state at the new address.
 class Resizing {
  public:

@@ -208,22 +208,7 @@ class Flow {
   Origin origin_;
 };
 
-// A capture computes nothing: its results are undefined until a replay writes them.
-void mark_captured(const KernelCall& call, const Rule& rule) {
-  for (size_t i = 0; i < call.results.size(); i++) {
-    if (!rule.is_fresh[i]) continue;
-    each_tensor(call.results[i], [&](const Tensor& result) {
-      const c10::StorageImpl* storage = result.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
-      bool is_new = storage && result.is_cuda();
-      for (const IValue& argument : call.arguments)
-        each_tensor(argument, [&](const Tensor& given) { is_new = is_new && view_of(given).storage != view_of(result).storage; });
-      if (is_new) allocated(*storage);
-    });
-  }
-}
-
 void follow(const KernelCall& call, const Rule& rule, function_ref<void()> run) {
-  if (call.phase == KernelCall::kCapture) return run(), mark_captured(call, rule);
   Flow flow(call, rule);
   try {
     flow.before();
@@ -240,7 +225,7 @@ void follow(const KernelCall& call, const Rule& rule, function_ref<void()> run) 
 }
 
 void watch(const KernelCall& call, function_ref<void()> run) {
-  if (!any() && call.phase != KernelCall::kCapture && call.schema.name() != "aten::resize_") return run();
+  if (!any() && call.schema.name() != "aten::resize_") return run();
   const Rule& rule = rule_of(call.schema);
   SmallVector<std::pair<Storage, Resizing>, 1> resizable;
   for (size_t i = 0; i < rule.roles.size() && call.phase != KernelCall::kReplay; i++) {
@@ -253,7 +238,8 @@ void watch(const KernelCall& call, function_ref<void()> run) {
     run();
     for (auto& [storage, resizing] : resizable) resizing.finish(rule.way != Way::kResizes);
   };
-  rule.way == Way::kResizes ? run_and_resize() : follow(call, rule, run_and_resize);
+  bool computes = rule.way != Way::kResizes && call.phase != KernelCall::kCapture;
+  computes ? follow(call, rule, run_and_resize) : run_and_resize();
 }
 
 }  // namespace

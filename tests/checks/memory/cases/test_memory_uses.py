@@ -44,7 +44,9 @@ def test_bug_equal():
 
 
 def test_bug_kernel_asserts_on_it():
-    functional.binary_cross_entropy(padded().sigmoid(), torch.ones(8, 4, device="cuda"))  # expect: uninitialized-read
+    functional.binary_cross_entropy(
+        padded().sigmoid(), torch.ones(8, 4, device="cuda")
+    )  # expect: uninitialized-read
 
 
 def test_bug_gathered_row_was_never_written():
@@ -116,7 +118,9 @@ def test_ok_spare_rows_of_a_parameter_stay_unwritten():
 
 
 def test_ok_dropped_by_include_self():
-    sums = torch.empty(2, device="cuda").scatter_reduce_(0, on_gpu(0, 1, 1), on_gpu(1.0, 2, 3), "sum", include_self=False)
+    sums = torch.empty(2, device="cuda").scatter_reduce_(
+        0, on_gpu(0, 1, 1), on_gpu(1.0, 2, 3), "sum", include_self=False
+    )
     assert sums.tolist() == [1, 5]
 
 
@@ -164,7 +168,11 @@ def test_ok_trials_change_neither_bytes_nor_random_numbers():
         means = allocate(8, 4, device="cuda")
         means[:3] = 1
         before = means.cpu().view(torch.int32)
-        drawn = torch.normal(means, 1.0)[:3].tolist(), torch.rand(2, device="cuda").tolist(), torch.rand(2).tolist()
+        drawn = (
+            torch.normal(means, 1.0)[:3].tolist(),
+            torch.rand(2, device="cuda").tolist(),
+            torch.rand(2).tolist(),
+        )
         assert means.cpu().view(torch.int32).equal(before)
         return drawn
 

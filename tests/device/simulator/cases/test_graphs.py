@@ -128,3 +128,42 @@ def test_device_neutral_graph():
         x += 1
     graph.replay()
     assert x.tolist() == [1, 1]
+
+
+def upload_from_pageable(x):
+    x.copy_(torch.ones(1), non_blocking=True)
+
+
+def wait_for_uncaptured_work(x):
+    cuda.current_stream().wait_stream(cuda.Stream())
+
+
+def join_the_default_stream(x):
+    cuda.default_stream().wait_stream(cuda.current_stream())
+
+
+@pytest.mark.parametrize(
+    ("action", "error", "spoils"),
+    [
+        (upload_from_pageable, "unless the CPU tensor is pinned", False),
+        (torch.Tensor.cpu, "unless the CPU tensor is pinned", False),
+        (lambda x: cuda.manual_seed(cuda.initial_seed() + 1), "only if new seed is the same", False),
+        (lambda x: cuda.default_generators[0].get_offset(), "during CUDA graph capture", False),
+        (wait_for_uncaptured_work, "dependency created on uncaptured work", True),
+        (join_the_default_stream, "legacy stream depend on a capturing", True),
+    ],
+)
+def test_what_a_capture_refuses(action, error, spoils):
+    x, graph = torch.ones(1, device="cuda"), cuda.CUDAGraph()
+    with cuda.stream(cuda.Stream()):
+        graph.capture_begin()
+        x.add_(1)
+        cuda.manual_seed(cuda.initial_seed())
+        with pytest.raises(RuntimeError, match=error):
+            action(x)
+        if spoils:
+            with pytest.raises(torch.AcceleratorError, match="previous error during capture"):
+                graph.capture_end()
+        else:
+            graph.capture_end()
+    assert x.item() == 1
