@@ -74,10 +74,10 @@ def refuse_bad_paths(values: Mapping[str, Any], in_use: Iterable[Path] = (), mer
     """Before the run, which may take hours. `in_use` are the files that the command reads."""
     taken = set(map(os.path.realpath, in_use))
     for setting, path in _files(values):
-        if obstacle := _obstacle(setting, path, merging):
-            raise BadSetting(f"{setting.key}: {path} {obstacle}")
         if (real := os.path.realpath(path)) in taken:
             raise BadSetting(f"{setting.key}: {path} is already in use, and the report would overwrite it.")
+        if obstacle := _obstacle(setting, path, merging):
+            raise BadSetting(f"{setting.key}: {path} {obstacle}")
         taken.add(real)
 
 
