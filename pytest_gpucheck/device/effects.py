@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from pytest_gpucheck.device.events import NOTHING, READ, READ_SOME, UPDATE, WRITE, WRITE_SOME
+from pytest_gpucheck.device.events import NOTHING, READ, UPDATE, WRITE
 
 
 class Style(enum.IntEnum):
@@ -22,6 +22,21 @@ class Style(enum.IntEnum):
     RECORD_STREAM = 6
     HOST_READ = 7  # A composite that is all we see of a read by the host.
     COPY_LIST = 8
+    RESIZE = 9  # It copies the old bytes if the storage has to move.
+    RELAYED = 10  # Autocast, a transform or a dispatch mode takes this call, and makes calls of its own.
+    FUSED = 11  # A kernel that TorchScript made.
+
+
+class Selector(enum.IntEnum):
+    """How another argument chooses the part of a tensor that an operator touches."""
+
+    WHOLE = 0
+    BY_INDICES = 1  # As in `tensor[i, :, mask]`.
+    BY_SLICE = 2  # As in index_select.
+    BY_ELEMENT = 3  # As in gather.
+    BY_POSITION = 4  # As in take.
+    BY_MASK = 5  # As in masked_select.
+    BY_SHAPE = 6  # The corner that has the other argument's shape, as for the source of scatter.
 
 
 class Effect(NamedTuple):
@@ -29,6 +44,8 @@ class Effect(NamedTuple):
     kind: int
     condition: str = ""  # Unless this argument is true or a tensor, `otherwise` applies.
     otherwise: int = NOTHING
+    selector: Selector = Selector.WHOLE
+    index: str = ""  # The argument that selects, along `dim` or else the first dimension.
 
 
 _COLLECTIVES = """
@@ -41,6 +58,11 @@ STYLES = {
     "aten::_to_copy": Style.COPY_TO_NEW,
     "aten::_foreach_copy_": Style.COPY_LIST,
     "aten::record_stream": Style.RECORD_STREAM,
+    "aten::_unsafe_masked_index": Style.COMPOSITE,
+    **dict.fromkeys(
+        ("aten::resize_", "aten::resize_as_", "aten::_resize_output_", "inductor::resize_storage_bytes_"),
+        Style.RESIZE,
+    ),
     # tolist() calls it, and then reads the memory with no operator.
     "aten::resolve_neg": Style.HOST_READ,
     **{f"c10d::{name}": Style.COLLECTIVE for name in _COLLECTIVES.split()},
@@ -51,6 +73,14 @@ def _each(arguments: str, kind: int, condition: str = "", otherwise: int = NOTHI
     return [Effect(argument, kind, condition, otherwise) for argument in arguments.split()]
 
 
+def _part(argument: str, kind: int, selector: Selector, index: str = "index") -> list[Effect]:
+    return [Effect(argument, kind, selector=selector, index=index)]
+
+
+def _stored(selector: Selector, index: str, adds_if: str) -> list[Effect]:
+    return [Effect("self", UPDATE, adds_if, WRITE, selector, index)]
+
+
 # A pattern for the names of operators, and what they do.
 _EFFECTS: dict[str, list[Effect]] = {
     # These run no kernel.
@@ -59,7 +89,8 @@ _EFFECTS: dict[str, list[Effect]] = {
     ),
     r"aten::(_unsafe_view|unsafe_split(_with_sizes)?|lift|set_|resize_|resize_as_|_resize_output_|set_data"
     r"|is_pinned|is_set_to|is_same_size|sym_\w+|_has_\w+|_assert_tensor_metadata|_use_\w+|_fused_sdp_choice"
-    r"|dense_dim|sparse_dim|_nested_view_from_\w+|_sparse_\w+_with_dims_and_tensors)"
+    r"|dense_dim|sparse_dim|_dimI|_dimV|_nnz|is_coalesced|_coalesced_|_sparse_\w+_with_dims(_and_tensors)?"
+    r"|_nested_view_from_\w+|_nested_get_\w+|_nested_tensor_(size|strides|storage_offsets))"
     r"|streams::\w+|inductor::(resize_storage_bytes_|_reinterpret_tensor|_alloc_from_pool)"
     r"|_c10d_functional::(wait_tensors?|_wrap_tensor_autograd)|c10d::\w*barrier_?": _each(
         "* return", NOTHING
@@ -84,12 +115,23 @@ _EFFECTS: dict[str, list[Effect]] = {
     r"aten::(copy|fill|zero|uniform|normal|bernoulli|random|exponential|cauchy|geometric|log_normal"
     r"|_foreach_copy|_foreach_zero)_": _each("self", WRITE),
     # Indices choose the part that these touch.
-    r"aten::_?index_(put|put_impl|add|copy|fill|reduce)_": _each("self", WRITE_SOME),
-    r"aten::(scatter(_add|_reduce)?|put|embedding_renorm)_": _each("self", WRITE_SOME),
-    r"aten::(index|_unsafe_index|_unsafe_masked_index|index_select|gather|take|masked_select)": _each(
-        "self", READ_SOME
+    r"aten::(_unsafe_)?index": _part("self", READ, Selector.BY_INDICES, "indices"),
+    r"aten::(index_put_|_index_put_impl_)": _stored(Selector.BY_INDICES, "indices", "accumulate"),
+    r"aten::index_select": _part("self", READ, Selector.BY_SLICE),
+    r"aten::index_(copy|fill)_": _part("self", WRITE, Selector.BY_SLICE),
+    r"aten::index_(add|reduce)_": _part("self", UPDATE, Selector.BY_SLICE),
+    r"aten::(embedding|_embedding_bag(_forward_only|_per_sample_weights_backward)?)": _part(
+        "weight", READ, Selector.BY_SLICE, "indices"
     ),
-    r"aten::(embedding|_embedding_bag(_forward_only)?)": _each("weight", READ_SOME),
+    r"aten::embedding_renorm_": _part("self", UPDATE, Selector.BY_SLICE, "indices"),
+    r"aten::gather": _part("self", READ, Selector.BY_ELEMENT),
+    r"aten::scatter_": _stored(Selector.BY_ELEMENT, "index", "reduce"),
+    r"aten::scatter_(add|reduce)_": _part("self", UPDATE, Selector.BY_ELEMENT),
+    r"aten::scatter(_add|_reduce)?_?": _part("src", READ, Selector.BY_SHAPE),
+    r"aten::take": _part("self", READ, Selector.BY_POSITION),
+    r"aten::put_": _stored(Selector.BY_POSITION, "index", "accumulate"),
+    r"aten::masked_select": _part("self", READ, Selector.BY_MASK, "mask"),
+    r"aten::masked_(fill|scatter)_": _part("self", WRITE, Selector.BY_MASK, "mask"),
     # The schemas of collectives mark nothing as written.
     r"c10d::(allreduce_|allreduce_coalesced_|reduce_)": _each("tensors", UPDATE),
     r"c10d::(broadcast_|recv_|recv_any_source_)": _each("tensors", WRITE),

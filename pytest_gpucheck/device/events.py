@@ -12,23 +12,31 @@ from typing import Final, NamedTuple
 NOTHING: Final = -1
 READ: Final = 0
 READ_SOME: Final = 1  # An unknown part of the tensor, as in index_select on a real GPU.
-WRITE: Final = 2  # The old values are not known to matter, as in fill_, copy_, `out=` and a result.
-UPDATE: Final = 3  # It reads the old values, and writes new ones, as in add_.
-ATOMIC: Final = 4  # An update by a kernel's atomic instruction. Two of these do not race.
-WRITE_SOME: Final = 5
-ALLOCATE: Final = 6  # `stream` owns the block, here and in FREE.
-FREE: Final = 7
-KEEP_FOR: Final = 8  # Just before a FREE, once for each stream given to record_stream.
-RECORD: Final = 9
-WAIT: Final = 10
-SYNC_EVENT: Final = 11
-SYNC_STREAM: Final = 12
-SYNC_DEVICE: Final = 13
-FORGET_EVENT: Final = 14
+UNSEEN_READ: Final = 2  # Like UNSEEN, for code that can only read.
+WRITE: Final = 3  # The old values are not known to matter, as in fill_, copy_, `out=` and a result.
+UPDATE: Final = 4  # It reads the old values, and writes new ones, as in add_.
+ATOMIC: Final = 5  # An update by a kernel's atomic instruction. Two of these do not race.
+UNSEEN: Final = 6  # Code that we cannot see got the address. It may read, write or do nothing.
+WRITE_SOME: Final = 7
+ALLOCATE: Final = 8  # `stream` owns the block, here and in FREE.
+FREE: Final = 9
+KEEP_FOR: Final = 10  # Just before a FREE, once for each stream given to record_stream.
+RECORD: Final = 11
+WAIT: Final = 12
+SYNC_EVENT: Final = 13
+SYNC_STREAM: Final = 14
+SYNC_DEVICE: Final = 15
+FORGET_EVENT: Final = 16
+WITHDRAW: Final = 17  # The stream's UNSEEN accesses to the block since the tick `start` have been declared.
+BLIND_SPOT: Final = 18  # The name of `op` tells of something that can hide a race between streams.
+# Comes before a write to a constant argument of the custom operator `op`, which the site `origin` called.
+UNDECLARED: Final = 19
 KINDS: Final = {name: value for name, value in globals().items() if name.isupper()}  # All of the above.
 
 HOST: Final = 0  # In the place of a stream.
 ENGINE_THREAD: Final = -1
+EXPLAINING: Final = 1  # In the place of a site: pytest is printing a value for a failure's report.
+MAX_RUNS: Final = 1 << 21  # An indexed access that is more scattered is one to an unknown part.
 
 
 class Hint(enum.IntEnum):
@@ -60,12 +68,21 @@ KIND, LAYOUT, START, STREAM, SITE, SUBJECT, TICK = range(7)
 
 
 @dataclass(frozen=True, slots=True)
+class Part:
+    """Some of a tensor's bytes, such as those that indices select. The access starts at the first of them."""
+
+    runs: bytes  # Pairs of int64, in any order: the start and the end of each stretch.
+    steps: tuple[tuple[int, int], ...] = ()  # (count, byte stride) by which the runs repeat.
+
+
+@dataclass(frozen=True, slots=True)
 class Layout:
     sizes: tuple[int, ...]
     strides: tuple[int, ...]  # In bytes.
     item_size: int
     dtype: str = ""
     device: int = 0  # -1 for pinned memory.
+    part: Part | None = None
 
 
 @dataclass(frozen=True, slots=True)

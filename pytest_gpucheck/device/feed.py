@@ -6,7 +6,6 @@ import contextlib
 import importlib
 import pkgutil
 import threading
-import weakref
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -51,7 +50,6 @@ class Feed:
 
     def __init__(self) -> None:
         self.listening: tuple[Subscription, ...] = ()  # Those whose check watches the running test.
-        self.graphs: weakref.WeakSet[Any] = weakref.WeakSet()  # Captured ones, which outlive their tests.
         self.simulated = False
         self._subscriptions: list[Subscription] = []
         self._hooks: set[str] = set()
@@ -64,6 +62,9 @@ class Feed:
         from pytest_gpucheck.device.tap.tap import the_tap
 
         self.tap, self.simulated = the_tap(), check.run.device == "sim"
+        self.tap.layouts_in_use = self._layouts_in_use
+        if self.simulated:
+            self.tap.use_simulator()
         subscription = Subscription(check, observer, self.tap)
         try:
             self.tap.acquire(operators=bool(subscription.wanted))
@@ -113,8 +114,6 @@ class Feed:
             one.is_broken = False
         self.listening = tuple(dict.fromkeys([*self.listening, *joining]))
         if self.wants(Observer.rows) and not was_logging:
-            if not self.graphs:
-                self.tap.forget_layouts()
             self.tap.start_log(self._rows)
 
     def flush(self, checks: Iterable[Check]) -> None:
@@ -144,6 +143,15 @@ class Feed:
         for one in self.listening:
             if Observer.rows in one.wanted:
                 one.deliver(Observer.rows, batch)
+
+    def _layouts_in_use(self) -> list[int]:
+        layouts: list[int] = []
+        for one in self._subscriptions:
+            try:
+                layouts += one.observer.layouts_in_use()
+            except Exception as error:
+                one.fail(error)
+        return layouts
 
     def _install_hooks(self, wanted: set[Method]) -> None:
         """A hook is a module with `install`, and with `SERVES`: the events that it is needed for."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 
 class Observer:
     """Override what you need: the device does no work for an event that nobody overrides.
@@ -14,6 +16,10 @@ class Observer:
 
     def rows(self, batch: bytes) -> None:
         """The packed events of `events.py`: late, in order, and from one thread at a time."""
+
+    def layouts_in_use(self) -> Iterable[int]:
+        """Those of the rows that you keep. Now and then, even between tests, the tap forgets all others."""
+        return ()
 
     def capture(self, graph: object, stream: int, begins: bool) -> None:
         """A CUDA graph's capture begins or ends. Like all events below, it comes after all earlier rows."""

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from pytest_gpucheck.checks.races import captures
 from pytest_gpucheck.checks.races.detector import Detector
-from pytest_gpucheck.checks.races.race import Race
+from pytest_gpucheck.checks.races.race import Doubt, Race
 from pytest_gpucheck.device.events import FREE, HOST, KIND, ROW, Row
 
 if TYPE_CHECKING:
@@ -18,6 +19,12 @@ if TYPE_CHECKING:
 
 _MAX_BACKLOG = 4 << 20  # Bytes.
 _STREAM_COLUMN = 4  # In 32-bit words.
+
+
+class Results(NamedTuple):
+    races: list[Race]
+    doubts: list[Doubt]
+    problems: list[str]
 
 
 class Analysis:
@@ -28,7 +35,7 @@ class Analysis:
         self._problems: set[str] = set()
         self._backlog = bytearray()
         self._captures: dict[int, captures.Capture] = {}
-        self._replayed_races: list[Race] = []
+        self._taken = Results([], [], [])  # They are being worded.
 
     @functools.cached_property
     def _detector(self) -> Detector:
@@ -49,14 +56,26 @@ class Analysis:
     def note(self, problem: str) -> None:
         self._problems.add(problem)
 
-    def take_results(self) -> tuple[list[Race], list[str]]:
-        races, self._replayed_races = self._replayed_races, []
+    def take_results(self) -> Results:
         problems, self._problems = self._problems, set()
-        if "_detector" in vars(self):
-            races += self._detector.races.values()
-            problems |= self._detector.undecided
-            self._detector.races.clear()
-        return races, sorted(problems)
+        if "_detector" not in vars(self):
+            return Results([], [], sorted(problems))
+        detector = self._detector
+        problems |= detector.undecided
+        if self.stream_count > 1:
+            problems.update(self.tap.operator(op).name for op in detector.blind_spots)
+        self._taken = Results(list(detector.races.values()), list(detector.doubts.values()), sorted(problems))
+        detector.races.clear()
+        detector.doubts.clear()
+        return self._taken
+
+    def layouts_in_use(self) -> Iterator[int]:
+        self._catch_up()
+        yield from self._detector.layouts_in_use()
+        for capture in self._captures.values():
+            yield from capture.layouts()
+        for pair in (*self._taken.races, *self._taken.doubts):
+            yield from (pair.earlier.layout, pair.later.layout)
 
     # CUDA graphs. The tap must have been drained.
 
@@ -69,8 +88,17 @@ class Analysis:
         return capture.finish(functools.cache(self._as_replayed)) if capture else None
 
     def replay(self, graph: captures.Graph, stream: int, site: int) -> None:
-        self._replayed_races += [race for race in graph.races if race not in self._replayed_races]
-        rows = captures.replay(graph, stream, site, self.tap.now(), self.tap.now())
+        parts, races, doubts = self.tap.replayed_parts, graph.races, graph.doubts
+        if parts and graph.rows:
+            branches = Detector(self.tap.layout)
+            branches.clocks.know_streams(self.tap.stream_devices())
+            branches.feed(captures.with_parts(graph.rows, parts))
+            races, doubts = branches.races, list(branches.doubts.values())
+        for key, race in races.items():
+            self._detector.races.setdefault(key, dataclasses.replace(race))
+        for doubt in doubts:
+            self._detector.doubts.setdefault((doubt.earlier.site, doubt.later.site), doubt)
+        rows = captures.replay(graph, parts, stream, site, self.tap.now(), self.tap.now())
         self.consume(b"".join([ROW.pack(*row) for row in rows]))
 
     def _as_replayed(self, op: int) -> int:

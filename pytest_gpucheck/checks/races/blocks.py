@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+
 import numpy as np
 
 from pytest_gpucheck.device.events import Row
@@ -40,3 +42,15 @@ class Block:
         self.extents: tuple[Extents, Extents] | None = None  # Of reads and of writes, once it is crowded.
         # By (stream, writes): the last tick, first byte and end of what was dropped from a full history.
         self.forgotten: dict[tuple[int, bool], tuple[int, int, int]] | None = None
+
+    def rows(self) -> Iterator[Row]:
+        yield from self.born[:1] if self.born else ()
+        for history in (*self.reads.values(), *self.writes.values()):
+            yield from history.values()
+
+    def drop(self, is_needless: Callable[[Row], bool]) -> None:
+        for histories in (self.reads, self.writes):
+            for stream, history in list(histories.items()):
+                histories[stream] = {view: row for view, row in history.items() if not is_needless(row)}
+                if not histories[stream]:
+                    del histories[stream]

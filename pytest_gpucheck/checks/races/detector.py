@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
 
 from pytest_gpucheck.checks.races.blocks import Block, Extents, History
 from pytest_gpucheck.checks.races.clocks import Clocks
-from pytest_gpucheck.checks.races.race import Race, RuleName, Wait
+from pytest_gpucheck.checks.races.race import Doubt, Race, RuleName, Wait
 from pytest_gpucheck.device import events, footprints
 from pytest_gpucheck.device.events import (
     ALLOCATE,
@@ -22,6 +23,8 @@ from pytest_gpucheck.device.events import (
     STREAM,
     SUBJECT,
     TICK,
+    UNSEEN,
+    UNSEEN_READ,
     UPDATE,
     WRITE,
     WRITE_SOME,
@@ -33,7 +36,10 @@ from pytest_gpucheck.device.footprints import Shape
 
 MAX_VIEWS = 512  # Remembered per block and stream, for reads and for writes.
 MAX_RACES = 100  # With different lines, per test.
+_MAX_DOUBTS = 10
 _SURROUNDINGS = 400
+_TICK = operator.itemgetter(TICK)
+_PARTLY, _UNSEEN = (READ_SOME, WRITE_SOME), (UNSEEN_READ, UNSEEN)
 _CROWD = 4  # With more streams than this, a block gets an index, and its histories are pruned.
 
 
@@ -41,7 +47,9 @@ class Detector:
     def __init__(self, layout_of: Callable[[int], Layout]) -> None:
         self.clocks = Clocks()
         self.races: dict[tuple[object, ...], Race] = {}
+        self.doubts: dict[tuple[int, int], Doubt] = {}
         self.undecided: set[str] = set()
+        self.blind_spots: set[int] = set()  # Each is an operator's number.
         self._shape = functools.lru_cache(maxsize=1 << 16)(lambda layout: Shape.of(layout_of(layout)))
         self._blocks: dict[int, Block] = {}
         self._last_freed: dict[int, tuple[Row, Row]] = {}
@@ -89,9 +97,26 @@ class Detector:
                     blocks[row[SUBJECT]] = Block(last_freed[stream])
             elif kind == FREE:
                 self._free(row)
-            else:
+            elif kind <= events.FORGET_EVENT:
                 self._order(row)
+            elif kind == events.WITHDRAW:
+                self._withdraw(row)
+            elif kind == events.BLIND_SPOT:
+                self.blind_spots.add(Event(*row).op)
         self._add_surroundings(rows)
+
+    def layouts_in_use(self) -> Iterator[int]:
+        """It first drops the accesses that the host has waited for, which can race with nothing."""
+        self._shape.cache_clear()
+        done = self.clocks.horizons(HOST)
+        kept = [use for use, _ in self._last_freed.values()]
+        kept += [use for uses in self._endangered.values() for use, _, _ in uses.values()]
+        for block in self._blocks.values():
+            block.drop(lambda row: row[TICK] <= done[row[STREAM]])
+            kept += block.rows()
+        for pair in (*self.races.values(), *self.doubts.values()):
+            kept += pair.earlier, pair.later
+        return (row[LAYOUT] for row in kept)
 
     # Accesses
 
@@ -134,23 +159,44 @@ class Detector:
         for earlier in reversed(history.values()):
             if earlier[TICK] <= horizon:
                 break
-            if self._share_a_byte(earlier, row):
+            if not self._may_share_a_byte(earlier, row):
+                continue
+            if self._surely_share_a_byte(earlier, row):
                 return earlier
+            self._doubt(earlier, row)
         return None
 
-    def _share_a_byte(self, first: Row, second: Row) -> bool:
-        one, two = (first[START], self._shape(first[LAYOUT])), (second[START], self._shape(second[LAYOUT]))
+    def _footprint(self, row: Row) -> tuple[int, Shape]:
+        return row[START], self._shape(row[LAYOUT])
+
+    def _may_share_a_byte(self, first: Row, second: Row) -> bool:
         if first[KIND] == second[KIND] == ATOMIC:
             return False
-        if first[KIND] in (READ_SOME, WRITE_SOME):
-            return second[KIND] not in (READ_SOME, WRITE_SOME) and footprints.covers(*two, *one)
-        if second[KIND] in (READ_SOME, WRITE_SOME):
-            return footprints.covers(*one, *two)
         try:
-            return footprints.overlap(*one, *two)
+            return footprints.overlap(*self._footprint(first), *self._footprint(second))
         except footprints.TooHard:
             self.undecided.add("two views on different streams have strides too intricate to compare")
             return False
+
+    def _surely_share_a_byte(self, first: Row, second: Row) -> bool:
+        """For two that may."""
+        if first[KIND] in _UNSEEN or second[KIND] in _UNSEEN:
+            return False
+        part, other = (first, second) if first[KIND] in _PARTLY else (second, first)
+        if part[KIND] not in _PARTLY:
+            return True
+        return other[KIND] not in _PARTLY and footprints.covers(
+            *self._footprint(other), *self._footprint(part)
+        )
+
+    def _withdraw(self, notice: Row) -> None:
+        def is_meant(row: Row) -> bool:
+            is_same_user = row[SUBJECT] == notice[SUBJECT] and row[STREAM] == notice[STREAM]
+            return row[KIND] in _UNSEEN and is_same_user and row[TICK] >= notice[START]
+
+        if block := self._blocks.get(notice[SUBJECT]):
+            block.drop(is_meant)
+        self.doubts = {key: pair for key, pair in self.doubts.items() if not any(map(is_meant, pair))}
 
     def _supersedes(self, write: Row, history: History) -> bool:
         """Whatever races with `history` from now on races with `write` too."""
@@ -189,13 +235,18 @@ class Detector:
         block, owner = self._blocks.pop(row[SUBJECT], None), row[STREAM]
         if block is None or owner == HOST:
             return
-        uses: dict[int, Row] = {}
+        uses: list[Row] = []
         for histories in (block.writes, block.reads):
-            for stream, history in histories.items():
+            for history in histories.values():
                 use = next(reversed(history.values()))
-                if stream not in uses or uses[stream][TICK] < use[TICK]:
-                    uses[stream] = use
-        for stream, use in uses.items():
+                uses.append(use)
+                if use[KIND] in _UNSEEN:  # It must not hide a use that is certain.
+                    uses += [other for other in history.values() if other[KIND] not in _UNSEEN][-1:]
+        if len(uses) > 1:
+            uses.sort(key=_TICK)
+            uses = list({(use[STREAM], use[KIND] in _UNSEEN): use for use in uses}.values())
+        for use in uses:
+            stream = use[STREAM]
             if stream == owner:
                 last = self._last_freed.get(owner)
                 if last is None or last[0][TICK] < use[TICK]:
@@ -250,7 +301,9 @@ class Detector:
     ) -> None:
         blamed = free if free and rule == "reuse-race" else later
         key = (rule, blamed[SITE], earlier[SITE])
-        if key in self.races:
+        if earlier[KIND] in _UNSEEN or later[KIND] in _UNSEEN:
+            self._doubt(earlier, blamed)
+        elif key in self.races:
             self.races[key].count += 1
         elif len(self.races) < MAX_RACES:
             source, waiter = earlier[STREAM], later[STREAM]
@@ -264,6 +317,11 @@ class Detector:
             self._new_races.append(race)
         else:
             self.undecided.add(f"only the first {MAX_RACES} different races of a test are reported")
+
+    def _doubt(self, earlier: Row, later: Row) -> None:
+        key = earlier[SITE], later[SITE]
+        if key not in self.doubts and len(self.doubts) < _MAX_DOUBTS:
+            self.doubts[key] = Doubt(Event(*earlier), Event(*later))
 
     def _last_wait(self, waiter: int, source: int | None, after: int = 0) -> Wait | None:
         wait, record = self._waits.get((waiter, source), (None, None))

@@ -26,7 +26,7 @@ class Names:
     ) -> None:
         self.tap = tap
         self._sources = sources
-        self._simulated = simulated
+        self.simulated = simulated
         self.streams = {stream: tap.stream(stream) for stream in range(1, tap.stream_count())}
         # Numbered within the test, so that a report does not depend on which tests ran before.
         self._numbered = sorted(
@@ -92,4 +92,5 @@ class Names:
     def tensor(self, access: Event) -> str:
         layout = self.tap.layout(access.layout)
         place = f"on cuda:{layout.device}" if layout.device >= 0 else "in pinned memory"
-        return f"{layout.dtype}{list(layout.sizes)} {place}" + " (simulated)" * self._simulated
+        what = f"{layout.dtype}{list(layout.sizes)}" if layout.dtype or layout.sizes else "memory"
+        return f"{what} {place}" + " (simulated)" * self.simulated

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pytest_gpucheck.device.events import Event
 
@@ -14,6 +14,13 @@ RuleName = Literal["stream-race", "reuse-race", "host-race"]
 class Wait:
     wait: Event  # A stream's wait, or the host's synchronize.
     record: Event | None  # What it waited for, unless that is a whole stream or device.
+
+
+class Doubt(NamedTuple):
+    """Two unordered uses of a block, which race or not by what we could not see."""
+
+    earlier: Event
+    later: Event  # An access, or a free.
 
 
 @dataclass

@@ -7,9 +7,9 @@ from typing import Any
 from pytest_gpucheck.api.findings import Evidence, Finding, Location
 from pytest_gpucheck.checks.races import advice
 from pytest_gpucheck.checks.races.names import Names, verb
-from pytest_gpucheck.checks.races.race import Race
+from pytest_gpucheck.checks.races.race import Doubt, Race
 from pytest_gpucheck.checks.races.timeline import timeline
-from pytest_gpucheck.device.events import Event
+from pytest_gpucheck.device.events import READ_SOME, UNSEEN, UNSEEN_READ, WRITE_SOME, Event
 from pytest_gpucheck.device.footprints import Shape
 
 
@@ -44,6 +44,19 @@ def finding(race: Race, names: Names, test_location: Location) -> Finding:
     )
 
 
+def reason(doubt: Doubt, names: Names) -> str:
+    """Why a test with this pair counts as not checked."""
+    pair = f"{names.where(doubt.later.site)} may race with {names.where(doubt.earlier.site)}"
+    for access in doubt:
+        if access.kind in (UNSEEN, UNSEEN_READ):
+            on_device = names.tap.layout(access.layout).device >= 0
+            advice = "; say what it does with declare_access" if on_device else ""
+            return f"{pair}: {names.operator(access)} gives the memory to code that we cannot see{advice}"
+    partly = next(access for access in doubt if access.kind in (READ_SOME, WRITE_SOME))
+    advice = "" if names.simulated else "; the simulated GPU can tell (--gpucheck-device=sim)"
+    return f"{pair}: we do not know which elements {names.operator(partly)} uses{advice}"
+
+
 def _evidence(race: Race, names: Names) -> tuple[Evidence, ...]:
     earlier, later = race.earlier, race.later
     first = Evidence(f"Earlier {verb(earlier)} {names.access(earlier)}", names.stack(earlier.site))
@@ -75,7 +88,8 @@ def _bounds(access: Event, names: Names) -> tuple[int, int]:
 
 def _shared_bytes(earlier: Event, later: Event, names: Names) -> str:
     one, two = _bounds(earlier, names), _bounds(later, names)
-    if one == two or Shape.of(names.tap.layout(later.layout)).steps:
+    layouts = [names.tap.layout(access.layout) for access in (earlier, later)]
+    if one == two or any(layout.part for layout in layouts) or Shape.of(layouts[1]).has_gaps:
         return ""
     return f", of which bytes {max(one[0], two[0]) - two[0]} to {min(one[1], two[1]) - 1 - two[0]} are shared"
 

@@ -36,6 +36,11 @@ class Watcher(Observer):
     def rows(self, batch: bytes) -> None:
         self._analysis.consume(batch)
 
+    def layouts_in_use(self) -> Iterator[int]:
+        yield from self._analysis.layouts_in_use()
+        for graph in list(self._graphs.values()):
+            yield from graph.layouts()
+
     def capture(self, graph: object, stream: int, begins: bool) -> None:
         if begins:
             self._analysis.begin_capture(id(graph), stream)
@@ -51,9 +56,10 @@ class Watcher(Observer):
     def results(self, test: Test) -> Iterator[Finding | Unchecked]:
         analysis = self._analysis
         with self._tap.drained():
-            races, problems = analysis.take_results()
+            races, doubts, problems = analysis.take_results()
         yield from map(Unchecked, problems)
-        if races:
+        if races or doubts:
             simulated = self._run.device == "sim"
             names = Names(self._tap, self._run.sources, analysis.streams, analysis.began, simulated)
             yield from (report.finding(race, names, test.location) for race in races)
+            yield from (Unchecked(report.reason(doubt, names)) for doubt in doubts)

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from pytest_gpucheck.device.events import Hint
 from pytest_gpucheck.device.feed import Feed
 from pytest_gpucheck.device.observer import Observer
-from pytest_gpucheck.instrument.dynamo import never_compiled
-from pytest_gpucheck.instrument.patches import Patches
+from pytest_gpucheck.instrument.patches import Patches, as_override
 
 SERVES = (Observer.rows,)
-
-_NO_HINT, _ONLY_READS, _HOST_WAITS = range(3)  # As in operators.h.
 
 
 def _wait_blocks(timeout: object) -> bool:
@@ -35,7 +33,7 @@ def install(feed: Feed, patches: Patches) -> None:
         return
     group_class: Any = torch.distributed.ProcessGroup
     work_class: Any = torch.distributed.Work
-    originals: dict[str, Callable[..., Any]] = {}
+    wait_for = as_override("wait", work_class.wait)
 
     @contextlib.contextmanager
     def hint(value: int) -> Iterator[None]:
@@ -43,47 +41,40 @@ def install(feed: Feed, patches: Patches) -> None:
         try:
             yield
         finally:
-            feed.tap.native.hint(_NO_HINT)
+            feed.tap.native.hint(Hint.NO_HINT)
 
     def host_has_waited(work: Any) -> None:
         """A work's event is private. Waiting for it again changes nothing, and shows it to the tap."""
         if type(work) is work_class:  # A subclass written in Python may do more than wait.
-            with hint(_HOST_WAITS), contextlib.suppress(RuntimeError):  # The program asks for errors itself.
-                originals["wait"](work)
+            with (
+                hint(Hint.HOST_WAITS),
+                contextlib.suppress(RuntimeError),
+            ):  # The program asks for errors itself.
+                wait_for(work)
 
-    # pybind11 takes a Python attribute for a subclass's override, unless the innermost frame has the
-    # method's name and `self`. So these call the originals directly, and not through `Patches.wrap`.
-
-    def is_completed(self: Any) -> bool:
-        if done := bool(originals["is_completed"](self)):
-            feed.attempt(host_has_waited, self)
+    def is_completed(original: Any, work: Any) -> bool:
+        if done := bool(original(work)):
+            feed.attempt(host_has_waited, work)
         return done
 
-    def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def wait(original: Any, work: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        result = originals["wait"](self, *args, **kwargs)
+        result = original(work, *args, **kwargs)
         if _wait_blocks(args[0] if args else kwargs.get("timeout")):
-            feed.attempt(host_has_waited, self)
+            feed.attempt(host_has_waited, work)
         return result
 
-    def broadcast(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def broadcast(original: Any, group: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        with hint(_ONLY_READS if _is_root(self, args, kwargs) else _NO_HINT):
-            return originals["broadcast"](self, *args, **kwargs)
+        with hint(Hint.ONLY_READS if _is_root(group, args, kwargs) else Hint.NO_HINT):
+            return original(group, *args, **kwargs)
 
-    def reduce(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def reduce(original: Any, group: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        with hint(_NO_HINT if _is_root(self, args, kwargs) else _ONLY_READS):
-            return originals["reduce"](self, *args, **kwargs)
+        with hint(Hint.NO_HINT if _is_root(group, args, kwargs) else Hint.ONLY_READS):
+            return original(group, *args, **kwargs)
 
-    methods: tuple[tuple[Any, Callable[..., Any]], ...] = (
-        (work_class, is_completed),
-        (work_class, wait),
-        (group_class, broadcast),
-        (group_class, reduce),
-    )
-    for owner, method in methods:
-        name = method.__name__
-        originals[name] = getattr(owner, name)
-        patches.callback(setattr, owner, name, vars(owner)[name])
-        setattr(owner, name, never_compiled(method))
+    patches.wrap(work_class, "is_completed", is_completed)
+    patches.wrap(work_class, "wait", wait)
+    patches.wrap(group_class, "broadcast", broadcast)
+    patches.wrap(group_class, "reduce", reduce)

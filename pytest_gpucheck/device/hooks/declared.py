@@ -23,7 +23,7 @@ def install(feed: Feed, patches: Patches) -> None:
         op = tap.operator_id(" ".join(name.split()), "reads", "writes")
         for argument, (kind, tensors) in enumerate([(READ, reads), (WRITE, writes)]):
             for tensor in tensors:
-                if tensor.is_cuda and not torch._C._dispatch_keys(tensor).has(torch.DispatchKey.Python):
+                if tensor.is_cuda:
                     tap.touch(kind, op, argument, tensor)
 
     declare.listener = never_compiled(lambda *declared: feed.attempt(touch, *declared))

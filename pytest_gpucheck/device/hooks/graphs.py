@@ -29,7 +29,6 @@ def install(feed: Feed, patches: Patches) -> None:
     def ended(graph: Any) -> None:
         if graph in began:
             tap.native.disown_blocks(began.pop(graph))
-            feed.graphs.add(graph)
             feed.tell(Observer.capture, graph, tap.current_stream(), False)
 
     def replayed(graph: Any) -> None:
@@ -48,6 +47,7 @@ def install(feed: Feed, patches: Patches) -> None:
             feed.attempt(ended, graph)
 
     def replay(original: Any, graph: Any) -> None:
+        tap.native.forget_replayed()
         with unobserved():
             original(graph)
         feed.attempt(replayed, graph)

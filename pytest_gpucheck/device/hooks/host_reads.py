@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
+import sys
 from typing import Any
 
 import numpy as np
 import torch
 
-from pytest_gpucheck.device.events import READ
+from pytest_gpucheck.device.events import READ, UNSEEN_READ
 from pytest_gpucheck.device.feed import Feed
-from pytest_gpucheck.device.hooks.pinned_array import PinnedArray, touch
+from pytest_gpucheck.device.hooks.pinned_array import PinnedArray, watched
 from pytest_gpucheck.device.observer import Observer
+from pytest_gpucheck.device.unobserved import unobserved
+from pytest_gpucheck.instrument.dynamo import never_compiled
 from pytest_gpucheck.instrument.patches import Patches
 
 SERVES = (Observer.rows,)
@@ -19,26 +23,32 @@ SERVES = (Observer.rows,)
 def install(feed: Feed, patches: Patches) -> None:
     tap = feed.tap
 
-    def watched(tensor: torch.Tensor, array: np.ndarray[Any, Any]) -> Any:
+    def as_given(tensor: torch.Tensor, array: np.ndarray[Any, Any], is_converted: bool) -> Any:
         if not tap.is_pinned(array.ctypes.data):
-            return None
-        tap.touch(READ, tap.operator_id("numpy()", "self"), 0, tensor)
-        return array.view(PinnedArray) if any(one.observer.watches_numpy for one in feed.listening) else None
+            return array
+        can_watch = not is_converted and any(one.observer.watches_numpy for one in feed.listening)
+        if can_watch:
+            return watched(array)
+        tap.touch(READ if is_converted else UNSEEN_READ, tap.operator_id("numpy()", "self"), 0, tensor)
+        return array
 
     def numpy(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        array = original(tensor, *args, **kwargs)
+        # It reads no element, but calls the operator by which the tap knows tolist().
+        with contextlib.nullcontext() if kwargs.get("force") and tensor.is_cuda else unobserved():
+            array = original(tensor, *args, **kwargs)
         if type(array) is not np.ndarray:
             return array
-        replacement = feed.attempt(watched, tensor, array)
-        return array if replacement is None else replacement
+        is_converted = sys._getframe(2).f_code.co_name == "__array__"  # As by np.sum(tensor), to be used now.
+        given = feed.attempt(as_given, tensor, array, is_converted)
+        return array if given is None else given
 
     def read_storage(storage: torch.UntypedStorage) -> None:
-        if storage.device.type == "cpu" and (size := storage.nbytes()):
-            tap.touch_host(READ, tap.operator_id("torch.save", "obj"), storage.data_ptr(), 1, [size], [1])
+        if storage.device.type == "cpu":
+            tap.touch_storage(READ, tap.operator_id("torch.save", "obj"), storage, storage.nbytes())
 
     patches.wrap(torch.Tensor, "numpy", numpy)
-    PinnedArray.report = staticmethod(lambda *access: feed.attempt(touch, tap, *access))
+    PinnedArray.attempt = staticmethod(never_compiled(lambda touch, *rest: feed.attempt(touch, tap, *rest)))
     # Saving asks each tagger in turn where a storage lives. Ours only looks, and answers nothing.
     entry: Any = (-1, lambda storage: feed.attempt(read_storage, storage), lambda storage, location: None)
     registry = torch.serialization._package_registry

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pytest_gpucheck.device.events import READ, READ_SOME, WRITE, WRITE_SOME
+from pytest_gpucheck.device.events import ATOMIC, READ, READ_SOME, WRITE, WRITE_SOME
 from pytest_gpucheck.device.feed import Feed
 from pytest_gpucheck.device.hooks.addresses import AddressSet, views
 from pytest_gpucheck.device.hooks.triton import tensors_in
@@ -28,9 +28,9 @@ _METHODS = {
     "create_masked_load": READ,
     "create_masked_store": WRITE,
     "create_atomic_load": READ_SOME,
-    "create_atomic_store": WRITE_SOME,
-    "create_atomic_rmw": WRITE_SOME,
-    "create_atomic_cas": WRITE_SOME,
+    "create_atomic_store": ATOMIC,
+    "create_atomic_rmw": ATOMIC,
+    "create_atomic_cas": ATOMIC,
 }
 
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 
-from pytest_gpucheck.device.events import READ, WRITE, WRITE_SOME
+from pytest_gpucheck.device.events import ATOMIC, READ, WRITE
 
 _VALUE = r"%[\w$.#-]+"
 _STATEMENT = re.compile(rf'(?:(?P<results>{_VALUE}[^=]*?) = )?"?(?P<op>[\w.]+)(?P<rest>.*)')
@@ -71,7 +71,7 @@ def accesses(ttir: str) -> dict[str, int]:
 
 
 def _kind(op: str) -> int | None:
-    patterns = ((_LOADS, READ), (_STORES, WRITE), (_ATOMICS, WRITE_SOME))
+    patterns = ((_LOADS, READ), (_STORES, WRITE), (_ATOMICS, ATOMIC))
     return next((kind for pattern, kind in patterns if pattern.fullmatch(op)), None)
 
 

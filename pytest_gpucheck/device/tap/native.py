@@ -34,6 +34,9 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "hint": (None, c_int),
     "next_tick": (c_int64,),
     "log": (None, c_int, c_int, c_int64),
+    "touch_tensor": (None, c_int, c_int, c_int, c_void_p, c_bool),
+    "touch_storage": (None, c_int, c_int, c_void_p, c_size_t),
+    "touch_runs": (None, c_int, c_int, c_int, c_void_p, c_size_t, Numbers, c_int),
     "touch": (None, c_int, c_int, c_int, c_size_t, c_size_t, Numbers, c_int),
     "stream_id": (c_int, c_int, c_size_t),
     "name_stream": (None, c_int),
@@ -41,11 +44,16 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "read_stream": (None, c_int, Numbers),
     "operator_id": (c_int, c_char_p),
     "read_operator": (c_char_p, c_int),
+    "is_watched": (c_bool, c_size_t),
     "is_pinned": (c_bool, c_void_p),
-    "dtype_of": (c_int, c_void_p),
+    "introduce": (c_int, c_void_p),
     "dtype_name": (c_char_p, c_int),
     "read_layout": (c_int, c_int, POINTER(Numbers)),
-    "forget_layouts": (None,),
+    "layouts_need_sweep": (c_bool,),
+    "sweep_layouts": (None, Numbers, c_int),
+    "use_simulator": (None, c_void_p),
+    "forget_replayed": (None,),
+    "read_replayed": (c_int64, POINTER(c_void_p)),
     "disown_blocks": (None, c_int64),
     "forget_pinned": (None,),
     "live_blocks": (c_int, c_int64, POINTER(Numbers)),
@@ -55,7 +63,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "enter_backward": (c_int,),
     "leave_backward": (None, c_int),
     "correct_style": (None, c_char_p, c_int),
-    "correct_argument": (None, c_char_p, c_char_p, c_int, c_char_p, c_int),
+    "correct_argument": (None, c_char_p, c_char_p, c_int, c_char_p, c_int, c_int, c_char_p),
 }
 _MAY_BLOCK = {"stop_log"}  # The others keep the GIL, so that we cause no thread switch.
 
@@ -85,11 +93,15 @@ def _shared_header() -> str:
     return header(
         "gpucheck",
         c_enum("Kind", events.KINDS),
-        c_enum("Special", {"HOST": events.HOST, "ENGINE_THREAD": events.ENGINE_THREAD}),
+        c_enum(
+            "Special",
+            {name: getattr(events, name) for name in ("HOST", "ENGINE_THREAD", "EXPLAINING", "MAX_RUNS")},
+        ),
         c_struct("Row", events.Event._fields, events.ROW.format),
         c_enum("Origin", {name.upper(): number for number, name in enumerate(_ORIGINS)}),
         c_enum_of(events.Hint),
         c_enum_of(effects.Style),
+        c_enum_of(effects.Selector),
     )
 
 
@@ -108,6 +120,7 @@ def load() -> Native:
         native.correct_style(name.encode(), style)
     names = {name.partition(".")[0] for name in torch._C._dispatch_get_all_op_names()}
     for name, effect in effects.effects_of(names | effects.DEFINED_LATER):
-        argument, condition = effect.argument.encode(), effect.condition.encode()
-        native.correct_argument(name.encode(), argument, effect.kind, condition, effect.otherwise)
+        native.correct_argument(
+            *(part.encode() if isinstance(part, str) else part for part in (name, *effect))
+        )
     return native

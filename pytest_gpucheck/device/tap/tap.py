@@ -6,19 +6,22 @@ import atexit
 import contextlib
 import ctypes
 import functools
+import gc
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from pytest_gpucheck.api.check import CannotStart
 from pytest_gpucheck.api.findings import Location
 from pytest_gpucheck.api.sources import Sources
 from pytest_gpucheck.device import unobserved
-from pytest_gpucheck.device.events import HOST, Layout, Operator, Stream
+from pytest_gpucheck.device.events import HOST, ROW, Event, Layout, Operator, Part, Stream
 from pytest_gpucheck.device.tap import native, self_test
 
 SANITIZER_IS_ON = (
@@ -39,13 +42,29 @@ class LiveBlock(NamedTuple):
 _as_live_block: Callable[[tuple[int, ...]], LiveBlock] = functools.partial(tuple.__new__, LiveBlock)
 
 
+def _as_array(numbers: Sequence[int]) -> tuple[ctypes.Array[ctypes.c_int64], int]:
+    return (ctypes.c_int64 * len(numbers))(*numbers), len(numbers)
+
+
+def _layout(header: Sequence[int], sizes: Sequence[int], byte_strides: Sequence[int]) -> list[int]:
+    """As in layouts.h. The header is the device, the dtype and the item size."""
+    pairs = zip(sizes, byte_strides, strict=True)
+    return [*header, len(sizes), *(number for pair in pairs for number in pair)]
+
+
+def _pairs(numbers: Sequence[int]) -> tuple[tuple[int, int], ...]:
+    return tuple(zip(numbers[::2], numbers[1::2], strict=True))
+
+
 class Tap:
     def __init__(self) -> None:
         self.native = native.load()
         self._users = 0
         self.sees_operators = False
         self._consume: Callable[[bytes], None] | None = None
-        self._on_full = native.Callback(self.drain)
+        self._on_full = native.Callback(self._drain_in_background)
+        self._gc_thresholds: tuple[int, ...] = ()  # The program's, while we have changed them.
+        self.layouts_in_use: Callable[[], Iterable[int]] = tuple  # Any other may be forgotten after a drain.
         self._draining = threading.Lock()
         self._devices: list[int] = []
         self._operators: dict[tuple[str, ...], int] = {}
@@ -79,6 +98,13 @@ class Tap:
 
     def _forget_parent(self) -> None:
         self._users, self._consume, self._draining = 0, None, threading.Lock()
+        self._resume_gc()
+
+    def use_simulator(self) -> None:
+        """Its memory is the host's, so from now on the tap reads the indices of indexed operators."""
+        from pytest_gpucheck.device.simulator.library import native as simulator
+
+        self.native.use_simulator(ctypes.CDLL(simulator.__spec__.origin).simulator_at_each_replay)
 
     def problem(self) -> str:
         """Why events may have been missed since the last call, or ""."""
@@ -103,6 +129,24 @@ class Tap:
         with self.drained():
             pass
 
+    def _drain_in_background(self) -> None:
+        """A collection that started on this thread would run the program's finalizers here."""
+        was_enabled = gc.isenabled()
+        gc.disable()  # Only for a moment, since programs look at this switch far more than at thresholds.
+        self._gc_thresholds = gc.get_threshold()
+        gc.set_threshold(0)
+        if was_enabled:
+            gc.enable()
+        try:
+            self.drain()
+        finally:
+            self._resume_gc()
+
+    def _resume_gc(self) -> None:
+        thresholds, self._gc_thresholds = self._gc_thresholds, ()
+        if thresholds and not gc.get_threshold()[0]:
+            gc.set_threshold(thresholds[0])
+
     @contextlib.contextmanager
     def drained(self) -> Iterator[None]:
         """Inside, the consumer has had every event so far, and gets no more."""
@@ -110,6 +154,8 @@ class Tap:
             first = ctypes.c_void_p()
             if (size := self.native.take(first)) and self._consume:
                 self._consume(ctypes.string_at(first, size))
+            if self.native.layouts_need_sweep():
+                self.native.sweep_layouts(*_as_array(list(self.layouts_in_use())))
             yield
 
     def log(self, kind: int, stream: int = HOST, subject: int = 0) -> None:
@@ -131,12 +177,17 @@ class Tap:
             self._operators[names] = self.native.operator_id("\n".join(names).encode(errors="replace"))
         return self._operators[names]
 
-    def touch(self, kind: int, op: int, argument: int, tensor: torch.Tensor) -> None:
-        """An access on the current stream, or by the host if the tensor is pinned."""
-        if (tensor.is_cuda or tensor.is_cpu) and tensor.layout is torch.strided and tensor.numel():
-            item = tensor.element_size()
-            strides = [stride * item for stride in tensor.stride()]
-            self.touch_part(kind, op, argument, tensor, tensor.data_ptr(), tensor.size(), strides)
+    def touch(self, kind: int, op: int, argument: int, tensor: torch.Tensor, exports: bool = False) -> None:
+        """An access on the current stream, or by the host if the tensor is pinned.
+
+        With `exports`, another library keeps an array over these bytes.
+        """
+        with torch._C.DisableTorchFunction():
+            self.native.touch_tensor(kind, op, argument, tensor._cdata, exports)
+
+    def touch_storage(self, kind: int, op: int, storage: torch.UntypedStorage, size: int) -> None:
+        """An access to its first bytes."""
+        self.native.touch_storage(kind, op, storage._cdata, size)
 
     def touch_part(
         self,
@@ -148,30 +199,37 @@ class Tap:
         sizes: Sequence[int],
         byte_strides: Sequence[int],
     ) -> None:
-        header = (tensor.get_device(), self.native.dtype_of(tensor._cdata), tensor.element_size())
-        base = tensor.untyped_storage().data_ptr()
-        self._touch(kind, op, argument, base, address, header, sizes, byte_strides)
+        if base := tensor.untyped_storage().data_ptr():
+            layout = _layout(self._header(tensor), sizes, byte_strides)
+            self.native.touch(kind, op, argument, base, address, *_as_array(layout))
 
     def touch_host(
         self, kind: int, op: int, address: int, item_size: int, sizes: Sequence[int], strides: Sequence[int]
     ) -> None:
-        self._touch(kind, op, 0, address, address, (-1, -1, item_size), sizes, strides)
+        layout = _layout((-1, -1, item_size), sizes, strides)
+        self.native.touch(kind, op, 0, address, address, *_as_array(layout))
 
-    def _touch(
+    def touch_runs(
         self,
         kind: int,
         op: int,
         argument: int,
-        base: int,
-        address: int,
-        header: Sequence[int],
-        sizes: Sequence[int],
-        strides: Sequence[int],
+        runs: NDArray[np.int64],
+        tensor: torch.Tensor | None = None,
+        *,
+        pinned: bool = False,
     ) -> None:
-        numbers = [*header, *(number for pair in zip(sizes, strides, strict=True) for number in pair)]
-        if base:
-            array = (ctypes.c_int64 * len(numbers))(*numbers)
-            self.native.touch(kind, op, argument, base, address, array, len(numbers))
+        """Each run is an address and an end. `tensor` is the one that a report names."""
+        if tensor is None:
+            layout = _layout((-1 if pinned else torch.cuda.current_device(), -1, 1), (), ())
+        else:
+            strides = [stride * tensor.element_size() for stride in tensor.stride()]
+            layout = _layout(self._header(tensor), tensor.size(), strides)
+        runs = np.ascontiguousarray(runs, np.int64)
+        self.native.touch_runs(kind, op, argument, runs.ctypes.data, runs.size // 2, *_as_array(layout))
+
+    def _header(self, tensor: torch.Tensor) -> tuple[int, int, int]:
+        return tensor.get_device(), self.native.introduce(tensor._cdata), tensor.element_size()
 
     # What the numbers in events stand for
 
@@ -215,12 +273,26 @@ class Tap:
     def layout(self, layout: int) -> Layout:
         numbers = native.Numbers()
         count = self.native.read_layout(layout, numbers)
-        device, dtype, item_size, *shape = numbers[:count]
+        device, dtype, item_size, rank = numbers[:4]
+        shape, part, after = numbers[4 : 4 + 2 * rank], None, 4 + 2 * rank
+        if after < count:
+            runs = after + 1 + 2 * numbers[after]
+            packed = ctypes.string_at(ctypes.addressof(numbers.contents) + 8 * runs, 8 * (count - runs))
+            part = Part(packed, _pairs(numbers[after + 1 : runs]))
         name = self.native.dtype_name(dtype).decode()
-        return Layout(tuple(shape[::2]), tuple(shape[1::2]), item_size, name, device)
+        return Layout(tuple(shape[::2]), tuple(shape[1::2]), item_size, name, device, part)
 
-    def forget_layouts(self) -> None:
-        self.native.forget_layouts()
+    @property
+    def replayed_parts(self) -> dict[tuple[int, int], Event]:
+        """For `Observer.replay` on the simulator: what the graph's indexed operators selected this time.
+
+        The key is the tick and the arguments of the captured READ_SOME or WRITE_SOME. The value has the kind,
+        start and layout; its kind is NOTHING if nothing was selected.
+        """
+        first = ctypes.c_void_p()
+        size = self.native.read_replayed(first)
+        rows = map(Event._make, ROW.iter_unpack(ctypes.string_at(first, size) if size else b""))
+        return {(row.tick, row.arguments): row for row in rows}
 
 
 @functools.cache

@@ -10,10 +10,14 @@ inline void log_fence(Call& call, int waiter, int source) {
   log_ordering(WAIT, waiter, EVENT + 2 * (current_thread() + 1), call.site());
 }
 
+inline bool copies_to_meta(const Call& call, Values inputs) {
+  return call.style == COPY_INTO ? inputs[0].toTensor().is_meta() : inputs[3].isDevice() && inputs[3].toDevice().is_meta();
+}
+
 // Returns the stream that uses the host's side. That is the host itself where torch first gathers
 // the bytes into a temporary, since they are then done with when the call returns.
 inline int begin_copy(Call& call, Values inputs) {
-  bool into = call.plan->style == COPY_INTO;
+  bool into = call.style == COPY_INTO;
   const at::Tensor& source = inputs[into ? 1 : 0].toTensor();
   const at::Tensor* target = into ? &inputs[0].toTensor() : nullptr;
   c10::Device from = source.device();
@@ -46,7 +50,7 @@ inline void end_copy(Call& call, const at::Tensor& result) {
   auto& copy = call.copy;
   if (copy.target_stream != HOST) log_fence(call, copy.target_stream, copy.stream);
   if (!copy.downloads) return;
-  if (call.plan->style == COPY_TO_NEW && copy.may_overlap_host) {
+  if (call.style == COPY_TO_NEW && copy.may_overlap_host) {
     const auto& host = *result.unsafeGetTensorImpl();
     copy.may_overlap_host = (copy.keeps_strides || result.is_contiguous()) && is_plain(host) && watch_if_pinned(host);
     if (auto access = copy.may_overlap_host ? locate(host) : std::nullopt) call.log_result(*access, HOST);

@@ -32,10 +32,10 @@ void if_observing(DeviceType type, Action&& action) {
 
 struct Listener : Silent {
   void trace_gpu_memory_allocation(DeviceType type, uintptr_t address) const override {
-    if (type == kCUDA && running && address) guarded([&] { on_allocation(address, tick_here(), site_here()); });
+    if (type == kCUDA && running && address) guarded([&] { on_allocation(address, current_device(), tick_here(), site_here()); });
   }
   void trace_gpu_memory_deallocation(DeviceType type, uintptr_t address) const override {
-    if (type == kCUDA && running) guarded([&] { on_free(address, logging ? site_here() : 0); });
+    if (type == kCUDA && running) guarded([&] { report_free(address); });
   }
   void trace_gpu_event_record(DeviceType type, uintptr_t event, uintptr_t stream) const override {
     if_observing(type, [&] { log_ordering(RECORD, traced_stream(stream), event, site_here()); });

@@ -5,10 +5,12 @@
 
 #include <deque>
 #include <map>
+#include <set>
 #include <thread>
 #include <unordered_map>
 #include <vector>
 
+#include "layouts.h"
 #include "lock.h"
 #include "sites.h"
 
@@ -27,6 +29,7 @@ auto& stream_ids = *new std::map<std::pair<int, uintptr_t>, int>;
 auto& streams = *new std::vector<StreamInfo>{{-1, 0, 0, 0}};  // The first is the host.
 auto& operator_ids = *new std::unordered_map<std::string, int>{{"", 0}};
 auto& operators = *new std::deque<std::string>(1);
+auto& blind_spots = *new std::set<int>;
 auto& fault = *new std::string;
 std::atomic<int64_t> ticks{0};
 std::atomic<bool> draining{false};
@@ -50,7 +53,7 @@ int64_t next_tick() { return ++ticks; }
 void append(const Row& row) {
   if (!logging) return;
   rows.push_back(row);
-  if (rows.size() < BATCH || draining.exchange(true)) return;
+  if ((rows.size() < BATCH && !layouts_need_sweep()) || draining.exchange(true)) return;
   // On a thread of its own, so that no Python code runs inside the user's operator.
   std::thread([callback = drain] {
     callback();
@@ -62,6 +65,14 @@ void log_ordering(Kind kind, int stream, int64_t subject, int site) {
   int thread = current_thread();
   Lock lock;
   append({.kind = kind, .stream = stream, .site = site, .subject = subject, .tick = next_tick(), .thread = thread});
+}
+
+const std::vector<Row>& waiting_rows() { return rows; }
+
+void log_blind_spot(const char* reason) {
+  int op = operator_id(reason);
+  Lock lock;
+  if (blind_spots.insert(op).second) append({.kind = BLIND_SPOT, .tick = next_tick(), .op = op});
 }
 
 void note_fault(const char* what) {
@@ -77,7 +88,14 @@ int stream_id(int device, uintptr_t handle) {
 }
 
 int stream_id(c10::Stream stream) {
-  return stream_id(stream.device_index(), uintptr_t(cuda()->getStreamNativeHandle(stream)));
+  thread_local struct {
+    c10::StreamId stream;
+    int device, id;
+  } last{0, -1, 0};
+  int device = stream.device_index();
+  if (last.stream != stream.id() || last.device != device)
+    last = {stream.id(), device, stream_id(device, uintptr_t(cuda()->getStreamNativeHandle(stream)))};
+  return last.id;
 }
 
 int current_stream(int device) { return stream_id(cuda()->getStream({c10::kCUDA, c10::DeviceIndex(device)})); }
@@ -108,6 +126,7 @@ extern "C" {
 void tap_start_log(void (*on_full)()) {
   Lock lock;
   rows.clear();
+  blind_spots.clear();
   drain = on_full;
   logging = true;
 }
@@ -137,6 +156,8 @@ const char* tap_take_fault() {
 }
 
 void tap_hide(int change) { hidden_depth += change; }
+
+bool tap_is_hidden() { return hidden_depth; }
 
 int64_t tap_next_tick() { return next_tick(); }
 

@@ -1,12 +1,12 @@
 #include "memory.h"
 
 #include <ATen/detail/CUDAHooksInterface.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
 
-#include <deque>
 #include <map>
-#include <unordered_map>
 #include <vector>
 
+#include "allocators.h"
 #include "lock.h"
 #include "sites.h"
 
@@ -19,45 +19,48 @@ struct Block {
   int origin = 0;
   size_t size = 0;  // The trace gives none, so it is 0 until a tensor shows it.
   BlockState state{};
-  std::vector<int> kept_for;
-  // Pinned blocks are not traced. A strong reference would move the free.
-  std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> pinned;
+  std::vector<int> kept_for{};
+  // For pinned blocks and those of an opaque allocator, which are not traced. A strong reference would move the free.
+  std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> storage{};
+  bool is_logged = false;
+  // A kernel's accesses are declared just before or after its addresses are taken, on the same stream.
+  bool was_declared = false;
+  int64_t unseen_since = 0;
+  int exported_on = HOST;  // The stream that was current then.
 };
 
 using Blocks = std::map<uintptr_t, Block>;
-using Layout = c10::SmallVector<int64_t, 16>;  // Device, dtype, item size, then each size and byte stride.
 
 auto& device_blocks = *new Blocks;
 auto& pinned_blocks = *new Blocks;
-auto& layout_ids = *new std::unordered_map<std::string_view, int>;
-auto& layouts = *new std::deque<std::vector<int64_t>>;
 std::atomic<bool> any_pinned{false};
 int64_t block_count = 0;
 
-int layout_id(const Layout& layout) {
-  auto bytes = [](const auto& numbers) {
-    return std::string_view(reinterpret_cast<const char*>(numbers.data()), numbers.size() * 8);
-  };
-  if (auto found = layout_ids.find(bytes(layout)); found != layout_ids.end()) return found->second;
-  layouts.emplace_back(layout.begin(), layout.end());
-  return layout_ids[bytes(layouts.back())] = layouts.size() - 1;
-}
-
 Blocks::iterator release(Blocks& blocks, Blocks::iterator entry, int site, int thread) {
   const Block& block = entry->second;
-  if (block.state.last_used) {
+  if (block.is_logged) {
     Row row{.start = int64_t(entry->first), .site = site, .subject = block.id, .tick = next_tick(), .origin = block.origin,
             .thread = thread};
     auto log = [&](Kind kind, int stream) { row.kind = kind, row.stream = stream, append(row); };
     for (int stream : block.kept_for) log(KEEP_FOR, stream);
-    log(FREE, block.state.owner);
+    log(FREE, block.storage ? HOST : block.state.owner);
   }
   return blocks.erase(entry);
 }
 
 bool has_ended(const Blocks::value_type& entry) {
-  const auto& storage = entry.second.pinned;
+  const auto& storage = entry.second.storage;
   return storage && (storage->expired() || uintptr_t(storage->_unsafe_get_target()->data()) != entry.first);
+}
+
+// Call it before adding a block that is not traced.
+void release_ended(Blocks& blocks) {
+  static size_t sweep_at[2] = {64, 64};
+  size_t& limit = sweep_at[&blocks == &pinned_blocks];
+  if (blocks.size() < limit) return;
+  for (auto entry = blocks.begin(); entry != blocks.end();)
+    entry = has_ended(*entry) ? release(blocks, entry, 0, 0) : std::next(entry);
+  limit = 64 + 2 * blocks.size();
 }
 
 // By range, since DLPack and NumPy give a block further storages.
@@ -72,34 +75,60 @@ Blocks::iterator containing(Blocks& blocks, uintptr_t address) {
   return blocks.end();
 }
 
-std::optional<Access> locate(uintptr_t base, size_t size, uintptr_t address, const Layout& layout) {
-  int device = layout[0];
-  Lock lock;
+std::optional<Access> locate(const c10::Storage* storage, uintptr_t base, uintptr_t address, Layout& layout) {
+  int device = layout[LAYOUT_DEVICE];
   Blocks& blocks = device < 0 ? pinned_blocks : device_blocks;
+  std::unique_lock lock(tables_mutex);
   auto entry = containing(blocks, device < 0 ? address : base);
   if (entry == blocks.end()) {
     if (device < 0) return {};
-    entry = blocks.emplace(base, Block{++block_count, device}).first;
+    lock.unlock();
+    if (storage) adopt_if_untraced(*storage);
+    lock.lock();
+    entry = blocks.try_emplace(base, Block{++block_count, device}).first;
   }
   auto& [start, block] = *entry;
-  if (start == base) block.size = std::max(block.size, size);
-  Row row{.layout = layout_id(layout), .start = int64_t(address - start), .subject = block.id, .origin = block.origin};
-  return Access{row, start, device};
+  if (storage && start == base) block.size = std::max(block.size, storage->nbytes());
+  return Access{{.start = int64_t(address - start), .subject = block.id, .origin = block.origin}, start, std::move(layout)};
 }
 
 Block* block_of(const Access& access) {
-  Blocks& blocks = access.device < 0 ? pinned_blocks : device_blocks;
+  Blocks& blocks = access.device() < 0 ? pinned_blocks : device_blocks;
   auto entry = blocks.find(access.address);
   return entry != blocks.end() && entry->second.id == access.row.subject ? &entry->second : nullptr;
 }
 
+// Returns whether the access is news.
+bool remember(Block& block, const Access& access) {
+  const Row& row = access.row;
+  BlockState& state = block.state;
+  bool same_stream = state.last_stream == row.stream;
+  if (access.is_unseen()) {
+    if (block.was_declared && same_stream) return false;
+    if (!block.unseen_since || !same_stream) block.unseen_since = row.tick;
+    block.was_declared = false;
+  } else {
+    if (access.is_declared && block.unseen_since && same_stream) {
+      append({.kind = WITHDRAW, .start = block.unseen_since, .stream = row.stream, .subject = block.id, .tick = row.tick});
+      block.exported_on = HOST;
+    }
+    block.was_declared = access.is_declared && row.stream != HOST, block.unseen_since = 0;
+    state.last_used = std::max(state.last_used, row.tick);
+    if (access.writes()) state.last_written = std::max(state.last_written, row.tick);
+  }
+  state.last_stream = row.stream;
+  return block.is_logged = true;
+}
+
 }  // namespace
 
-void on_allocation(uintptr_t address, int64_t tick, int site) {
-  int device = current_device(), stream = current_stream(device), thread = current_thread();
+void on_allocation(uintptr_t address, int device, int64_t tick, int site, const c10::Storage* opaque) {
+  int stream = current_stream(device), thread = current_thread();
   Lock lock;
+  if (opaque) release_ended(device_blocks);
   Block& block = device_blocks[address] = {++block_count, device, site};
   block.state.owner = stream;
+  if (opaque) block.storage = opaque->getWeakStorageImpl();
   if (hidden_depth || site == EXPLAINING) return;
   block.state.allocated = tick;
   append({.kind = ALLOCATE, .start = int64_t(address), .stream = stream, .site = site, .subject = block.id, .tick = tick,
@@ -126,11 +155,18 @@ void forget_blocks() {
   device_blocks.clear();
 }
 
+uintptr_t address_of(const c10::Storage& storage) {
+  return uintptr_t(storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get());
+}
+
 bool is_plain(const c10::TensorImpl& tensor) {
   using Key = c10::DispatchKey;
   constexpr c10::DispatchKeySet wrappers{
-      Key::Python, Key::Functionalize, Key::FuncTorchBatched, Key::FuncTorchGradWrapper, Key::Batched, Key::NestedTensor};
-  return !tensor.key_set().has_any(wrappers) && tensor.unsafe_storage() && !tensor.has_symbolic_sizes_strides();
+      Key::Functionalize, Key::FuncTorchBatched, Key::FuncTorchGradWrapper, Key::Batched, Key::NestedTensor};
+  if (tensor.key_set().has_any(wrappers) || !tensor.unsafe_storage() || tensor.has_symbolic_sizes_strides()) return false;
+  // A subclass with bytes of its own switches its __torch_dispatch__ off to run a kernel on them.
+  return !tensor.key_set().has(Key::Python) ||
+      (c10::impl::tls_is_dispatch_key_excluded(Key::Python) && address_of(tensor.unsafe_storage()));
 }
 
 bool watch_if_pinned(const c10::TensorImpl& tensor) {
@@ -138,32 +174,45 @@ bool watch_if_pinned(const c10::TensorImpl& tensor) {
   auto base = uintptr_t(storage.data());
   if (!base || !at::detail::getCUDAHooks().isPinnedPtr(storage.data())) return false;
   Lock lock;
-  static size_t sweep_at = 64;
-  if (pinned_blocks.size() >= sweep_at) {
-    for (auto entry = pinned_blocks.begin(); entry != pinned_blocks.end();)
-      entry = has_ended(*entry) ? release(pinned_blocks, entry, 0, 0) : std::next(entry);
-    sweep_at = 64 + 2 * pinned_blocks.size();
-  }
-  if (containing(pinned_blocks, base) == pinned_blocks.end()) {
-    Block block{++block_count, -1};
-    block.size = storage.nbytes();
-    block.pinned = storage.getWeakStorageImpl();
-    pinned_blocks.emplace(base, std::move(block));
-  }
+  release_ended(pinned_blocks);
+  if (containing(pinned_blocks, base) == pinned_blocks.end())
+    pinned_blocks.emplace(
+        base, Block{.id = ++block_count, .device = -1, .size = storage.nbytes(), .storage = storage.getWeakStorageImpl()});
   return any_pinned = true;
 }
 
 std::optional<Access> locate(const c10::TensorImpl& tensor) {
-  bool on_device = tensor.is_cuda();
-  if (!(on_device || (any_pinned && tensor.is_cpu())) || !is_plain(tensor) || !tensor.numel()) return {};
+  // A subclass may answer for its device in Python, so we ask the storage.
   const c10::Storage& storage = tensor.unsafe_storage();
-  auto base = uintptr_t(storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get());
-  if (!base) return {};
-  int64_t item = tensor.itemsize();
-  Layout layout{on_device ? tensor.device().index() : -1, int64_t(tensor.dtype().toScalarType()), item};
+  if (!storage) return {};
+  c10::Device device = storage.device();
+  uintptr_t base = address_of(storage);
+  if (!base || !(device.is_cuda() || (any_pinned && device.is_cpu())) || tensor.has_symbolic_sizes_strides()) return {};
+  if (tensor.is_nested()) return locate(storage, storage.nbytes());
   auto sizes = tensor.sizes(), strides = tensor.strides();
-  for (size_t i = 0; i < sizes.size(); i++) layout.append({sizes[i], strides[i] * item});
-  return locate(base, storage.nbytes(), base + tensor.storage_offset() * item, layout);
+  int64_t item = tensor.itemsize();
+  Layout layout{device.is_cuda() ? device.index() : -1, int64_t(tensor.dtype().toScalarType()), item, int64_t(sizes.size())};
+  for (size_t i = 0; i < sizes.size(); i++) {
+    if (!sizes[i]) return {};
+    layout.push_back(sizes[i]), layout.push_back(strides[i] * item);
+  }
+  return locate(&storage, base, base + tensor.storage_offset() * item, layout);
+}
+
+std::optional<Access> locate(const c10::Storage& storage, size_t bytes) {
+  uintptr_t base = address_of(storage);
+  Layout layout{storage.device().is_cuda() ? storage.device().index() : -1, int64_t(c10::kByte), 1, 1, int64_t(bytes), 1};
+  return base && bytes ? locate(&storage, base, base, layout) : std::nullopt;
+}
+
+std::optional<Access> locate(uintptr_t base, uintptr_t address, Layout layout) {
+  return locate(nullptr, base, address, layout);
+}
+
+std::pair<uintptr_t, uintptr_t> block_around(uintptr_t address) {
+  Lock lock;
+  auto next = device_blocks.upper_bound(address);
+  return {next == device_blocks.begin() ? 0 : std::prev(next)->first, next == device_blocks.end() ? UINTPTR_MAX : next->first};
 }
 
 std::optional<BlockState> state_of(const Access& access) {
@@ -173,43 +222,28 @@ std::optional<BlockState> state_of(const Access& access) {
 }
 
 void log_access(const Access& access) {
+  const char* blind_spot = nullptr;
+  {
+    Lock lock;
+    Block* block = block_of(access);
+    if (!block || access.row.site == EXPLAINING || !remember(*block, access)) return;
+    Row row = access.row;
+    row.layout = layout_id(access.layout);
+    append(row);
+    if (block->storage && block->device >= 0)
+      blind_spot = "the CUDA allocator is neither of PyTorch's own two, so we cannot see when it reuses memory";
+    else if (block->exported_on != HOST && block->exported_on != row.stream)
+      blind_spot = "a tensor that several streams use was given to another library, whose kernels we cannot see";
+  }
+  if (blind_spot) log_blind_spot(blind_spot);
+}
+
+void on_export(const Access& access) {
   Lock lock;
-  Block* block = block_of(access);
-  if (!block || access.row.site == EXPLAINING) return;
-  block->state.last_used = std::max(block->state.last_used, access.row.tick);
-  append(access.row);
+  if (Block* block = block_of(access); block && block->unseen_since) block->exported_on = access.row.stream;
 }
 
 extern "C" {
-
-// For what bypasses the dispatcher. `layout` is as in Layout; a block that we do not know starts at `base`.
-void tap_touch(int kind, int op, int argument, uintptr_t base, uintptr_t address, const int64_t* layout, int length) {
-  if (observing()) guarded([&] {
-    auto access = locate(base, 0, address, Layout(layout, layout + length));
-    if (!access) return;
-    Row& row = access->row;
-    row.kind = kind, row.op = op, row.arguments = 1 << std::min(argument, 30);
-    row.stream = access->device < 0 ? HOST : current_stream(access->device);
-    row.site = current_site(), row.thread = current_thread(), row.tick = next_tick();
-    log_access(*access);
-  });
-}
-
-int tap_dtype_of(const c10::TensorImpl* tensor) { return int(tensor->dtype().toScalarType()); }
-
-const char* tap_dtype_name(int dtype) {
-  thread_local std::string name;
-  name.clear();
-  if (dtype >= 0) guarded([&] { name = c10::getDtypeNames(c10::ScalarType(dtype)).first; });
-  return name.c_str();
-}
-
-// The numbers stay valid until the layouts are forgotten.
-int tap_read_layout(int layout, const int64_t** numbers) {
-  Lock lock;
-  *numbers = layouts[layout].data();
-  return layouts[layout].size();
-}
 
 // For a graph's private pool, from which no stream takes memory.
 void tap_disown_blocks(int64_t since) {
@@ -218,16 +252,21 @@ void tap_disown_blocks(int64_t since) {
     if (block.state.allocated > since) block.state.owner = HOST;
 }
 
+// False only if it is surely the address of pageable memory, or of pinned memory that no copy has used.
+bool tap_is_watched(uintptr_t address) {
+  Lock lock;
+  auto next = device_blocks.upper_bound(address);
+  if (next != device_blocks.begin()) {
+    const auto& [start, block] = *std::prev(next);
+    if (!block.size || address < start + block.size) return true;
+  }
+  return containing(pinned_blocks, address) != pinned_blocks.end();
+}
+
 void tap_forget_pinned() {
   Lock lock;
   pinned_blocks.clear();
   any_pinned = false;
-}
-
-void tap_forget_layouts() {
-  Lock lock;
-  layout_ids.clear();
-  layouts.clear();
 }
 
 // Five numbers per block, as in LiveBlock. They stay valid until this thread's next call.
@@ -235,8 +274,8 @@ int tap_live_blocks(int64_t since, const int64_t** numbers) {
   thread_local std::vector<int64_t> found;
   found.clear();
   Lock lock;
-  for (const auto& [address, block] : device_blocks)
-    if (block.state.allocated > since)
+  for (const auto& entry : device_blocks)
+    if (const auto& [address, block] = entry; block.state.allocated > since && !has_ended(entry))
       found.insert(found.end(), {block.state.allocated, block.device, int64_t(address), int64_t(block.size), block.origin});
   *numbers = found.data();
   return found.size();

@@ -8,26 +8,32 @@
 
 namespace gpucheck {
 
-struct Role {
+struct Role {  // See Effect in effects.py. Here arguments are known by their positions.
   Kind kind;
-  int condition = -1;  // An argument. Unless it is true or a tensor, `otherwise` applies.
+  int condition = -1;
   Kind otherwise = NOTHING;
+  Selector selector = WHOLE;
+  int index = -1, dimension = -1;
+  bool is_out = false;
 };
 
 struct Plan {
   int op;
   Style style;
-  std::vector<Role> roles;
+  std::vector<Role> roles{};
+  size_t result_count = 0;
   bool writes_results = true;
   bool records_stream = false;  // NCCL's send and receive tell the allocator so, behind the dispatcher's back.
   bool waits_first = false;  // It reads a size back, and only then launches the kernel that writes.
+  bool autocasts = false;
 };
 
 struct Correction {
   std::optional<Style> style;
   struct Argument {
-    std::string name, condition;
+    std::string name, condition, index;
     Kind kind, otherwise;
+    Selector selector;
   };
   std::vector<Argument> arguments;
 };
@@ -39,9 +45,11 @@ inline void correct(Plan& plan, const c10::FunctionSchema& schema) {
   auto found = corrections.find(schema.name());
   if (found == corrections.end()) return;
   plan.style = found->second.style.value_or(plan.style);
-  for (const auto& [name, condition, kind, otherwise] : found->second.arguments) {
+  auto position = [&](std::string_view name) { return schema.argumentIndexWithName(name).value_or(-1); };
+  for (const auto& [name, condition, index, kind, otherwise, selector] : found->second.arguments) {
     if (name == "return") plan.writes_results = kind != NOTHING;
-    Role role{kind, schema.argumentIndexWithName(condition).value_or(-1), otherwise};
+    bool lacks_condition = !condition.empty() && position(condition) < 0;  // In this overload.
+    Role role{lacks_condition ? otherwise : kind, position(condition), otherwise, selector, position(index), position("dim")};
     for (size_t i = 0; i < plan.roles.size(); i++) {
       const auto& argument = schema.arguments()[i];
       if (argument.name() == name || (name == "*" && !argument.is_out())) plan.roles[i] = role;
@@ -49,42 +57,46 @@ inline void correct(Plan& plan, const c10::FunctionSchema& schema) {
   }
 }
 
-inline std::shared_ptr<const Plan> make_plan(const c10::OperatorHandle& handle, bool built_in) {
+inline std::unique_ptr<const Plan> make_plan(const c10::OperatorHandle& handle, bool built_in) {
   using Key = c10::DispatchKey;
   const auto& schema = handle.schema();
   bool composite = handle.hasKernelForDispatchKey(Key::CompositeImplicitAutograd) &&
       !handle.hasKernelForDispatchKey(Key::CPU) && !handle.hasKernelForDispatchKey(Key::CUDA);
-  Plan plan{.style = !built_in ? CUSTOM : composite ? COMPOSITE : KERNEL};
+  const auto* view = schema.returns().empty() ? nullptr : schema.returns()[0].alias_info();
+  Plan plan{.op = 0, .style = !built_in ? CUSTOM : composite || (view && !view->isWrite()) ? COMPOSITE : KERNEL};
   std::string text = schema.name();
   for (const auto& argument : schema.arguments()) {
     const auto* alias = argument.alias_info();
     bool writes = alias && alias->isWrite() && !handle.hasTag(at::Tag::inplace_view);
     Kind write = built_in && !argument.is_out() ? UPDATE : WRITE;
-    plan.roles.push_back({writes ? write : alias ? NOTHING : READ});
+    plan.roles.push_back({.kind = writes ? write : alias ? NOTHING : READ, .is_out = argument.is_out()});
     text += "\n" + argument.name();
   }
   plan.op = operator_id(text);
+  plan.result_count = schema.returns().size();
   plan.waits_first = handle.hasTag(at::Tag::dynamic_output_shape);
+  plan.autocasts = handle.hasKernelForDispatchKey(Key::AutocastCUDA);
   plan.records_stream = schema.name() == "c10d::send" || schema.name() == "c10d::recv_";
   correct(plan, schema);
-  return std::make_shared<Plan>(std::move(plan));
+  return std::make_unique<Plan>(std::move(plan));
 }
 
-// Null for a profiler's label. Operators outside aten can be redefined, so their plans are not kept.
-inline std::shared_ptr<const Plan> plan_of(const at::RecordFunction& call) {
-  static auto& by_name_address = *new std::unordered_map<const char*, std::shared_ptr<const Plan>>;
+// Null for a profiler's label. Operators outside aten can be redefined, so their plans go to `owner`, and are not kept.
+inline const Plan* plan_of(const at::RecordFunction& call, std::unique_ptr<const Plan>& owner) {
+  static auto& by_name_address = *new std::unordered_map<const char*, std::unique_ptr<const Plan>>;
   const char* name = call.name();
-  bool built_in = std::string_view(name).starts_with("aten::");
-  if (built_in) {
+  {
     Lock lock;
-    if (auto found = by_name_address.find(name); found != by_name_address.end()) return found->second;
+    if (auto found = by_name_address.find(name); found != by_name_address.end()) return found->second.get();
   }
   auto full_name = call.operator_name();
   auto handle = full_name ? c10::Dispatcher::singleton().findSchema(*full_name) : std::nullopt;
   if (!handle) return nullptr;
-  auto plan = make_plan(*handle, built_in);
+  bool built_in = std::string_view(name).starts_with("aten::");
+  owner = make_plan(*handle, built_in);
+  if (!built_in) return owner.get();
   Lock lock;
-  return built_in ? by_name_address[name] = plan : plan;
+  return by_name_address.try_emplace(name, std::move(owner)).first->second.get();
 }
 
 }  // namespace gpucheck

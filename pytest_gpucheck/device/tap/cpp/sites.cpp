@@ -141,9 +141,7 @@ bool hook_started_since(const void* start) {
   const Function* outermost = nullptr;
   while (next && next != start) {
     next = read_frame(next, &frame);
-    if (!frame.code) continue;
-    outermost = line_at(frame).function;
-    if (outermost->intercepts && outermost->name == L"__torch_dispatch__") return false;
+    if (frame.code) outermost = line_at(frame).function;
   }
   return outermost && outermost->origin != PLUGIN;
 }

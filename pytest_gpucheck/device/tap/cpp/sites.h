@@ -3,13 +3,10 @@
 
 namespace gpucheck {
 
-// pytest is printing a value for a failure's report. That is no access by the program.
-constexpr int EXPLAINING = 1;
-
 int current_site();
 
 // Whether the Python code that has started since `frame` is a hook of the program's, such as one for
-// saved tensors, and not a dispatch mode or a kernel of ours that stands in for the operator.
+// saved tensors, and not a kernel of ours that stands in for the operator.
 bool hook_started_since(const void* frame);
 
 // 0 for the main thread, -1 for a thread of the autograd engine.

@@ -221,3 +221,15 @@ def test_ok_pinned_memory_reused_by_a_new_tensor():
 def test_ok_data_loader_pins_its_batches():
     loader = torch.utils.data.DataLoader(list(torch.ones(16, 4)), batch_size=2, pin_memory=True)
     assert sum(batch.cuda(non_blocking=True).sum() for batch in loader).item() == 64
+
+
+def test_ok_array_taken_before_the_wait():
+    array = torch.ones(4, device="cuda").to("cpu", non_blocking=True).numpy()
+    torch.cuda.synchronize()
+    assert np.array(array).sum() == array.sum() == 4
+
+
+def test_ok_array_is_taken_for_an_ndarray():
+    array = torch.ones(4, pin_memory=True).numpy()
+    assert torch.utils.data.default_convert(array).tolist() == [1] * 4
+    assert torch.utils.data.default_collate([array, array]).shape == (2, 4)

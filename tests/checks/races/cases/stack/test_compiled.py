@@ -72,3 +72,14 @@ def test_ok_stream_inside_a_compiled_function_is_joined():
 @pytest.mark.parametrize("use", [lambda x: x.cpu().numpy() + 1, lambda x: (torch.cuda.Stream(), x + 1)[1]])
 def test_ok_wrapped_functions_cause_no_graph_break(use):
     torch.compile(use, backend="eager", fullgraph=True)(torch.ones(8, device="cuda"))
+
+
+def test_ok_pinned_array_is_compiled():
+    array = torch.ones(4, pin_memory=True).numpy()
+    double = torch.compile(lambda array: torch.from_numpy(array) * 2, backend="eager", fullgraph=True)
+    assert double(array).tolist() == [2] * 4
+
+
+def test_ok_addresses_are_compared_in_a_compiled_function():
+    x = torch.ones(4, device="cuda")
+    torch.compile(lambda x, y: x + 1 if x.data_ptr() == y.data_ptr() else x, backend="eager")(x, x)

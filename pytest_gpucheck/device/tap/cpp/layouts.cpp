@@ -1,0 +1,87 @@
+#include "layouts.h"
+
+#include <algorithm>
+#include <string_view>
+#include <unordered_map>
+#include <unordered_set>
+#include <vector>
+
+#include "lock.h"
+#include "log.h"
+
+namespace gpucheck {
+namespace {
+
+constexpr size_t FIRST_SWEEP = 4 << 20, MAX_WEIGHT = 256 << 20;  // In bytes, like the two below.
+size_t weight = 0, sweep_at = FIRST_SWEEP;
+int last_id = 0;
+auto& ids = *new std::unordered_map<std::string_view, int>;
+auto& layouts = *new std::unordered_map<int, std::vector<int64_t>>;
+
+std::string_view bytes_of(const auto& numbers) {
+  return {reinterpret_cast<const char*>(numbers.data()), numbers.size() * sizeof(int64_t)};
+}
+
+size_t weight_of(const std::vector<int64_t>& numbers) { return bytes_of(numbers).size() + 128; }
+
+}  // namespace
+
+int64_t span_of(const Layout& layout) {
+  auto reach = [&](size_t first, size_t end) {
+    int64_t bytes = 0;
+    for (size_t i = first; i < end; i += 2) bytes += (layout[i] - 1) * layout[i + 1];
+    return bytes;
+  };
+  size_t part = LAYOUT_SIZES + 2 * layout[LAYOUT_RANK];
+  if (part == layout.size()) return layout[LAYOUT_ITEM] + reach(LAYOUT_SIZES, part);
+  size_t runs = part + 1 + 2 * layout[part];
+  return *std::max_element(layout.begin() + runs, layout.end()) + reach(part + 1, runs);
+}
+
+int layout_id(const Layout& layout) {
+  if (auto found = ids.find(bytes_of(layout)); found != ids.end()) return found->second;
+  auto& numbers = layouts[++last_id];
+  numbers.assign(layout.begin(), layout.end());
+  weight += weight_of(numbers);
+  return ids[bytes_of(numbers)] = last_id;
+}
+
+bool layouts_need_sweep() { return weight > sweep_at; }
+
+bool has_room_for(const Layout& layout) {
+  Lock lock;
+  return layout.size() < 4096 || weight < MAX_WEIGHT;
+}
+
+extern "C" {
+
+// The numbers stay valid until the layout is swept.
+int tap_read_layout(int layout, const int64_t** numbers) {
+  Lock lock;
+  auto found = layouts.find(layout);
+  if (found == layouts.end()) return 0;
+  *numbers = found->second.data();
+  return found->second.size();
+}
+
+bool tap_layouts_need_sweep() {
+  Lock lock;
+  return layouts_need_sweep();
+}
+
+// Forgets all but these, and those of the rows that have not been taken yet.
+void tap_sweep_layouts(const int64_t* in_use, int count) {
+  std::unordered_set<int> kept(in_use, in_use + count);
+  Lock lock;
+  for (const Row& row : waiting_rows()) kept.insert(row.layout);
+  std::erase_if(layouts, [&](const auto& entry) {
+    if (kept.contains(entry.first)) return false;
+    ids.erase(bytes_of(entry.second));
+    weight -= weight_of(entry.second);
+    return true;
+  });
+  sweep_at = FIRST_SWEEP + weight + std::min(weight, MAX_WEIGHT / 8);
+}
+}
+
+}  // namespace gpucheck
