@@ -1,13 +1,18 @@
-"""Finds nvcc. Imports no torch."""
+"""Finds nvcc, and chooses its flags. Imports no torch."""
 
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
 
 INSTALL = "pip install 'pytest-gpucheck[nvcc]'"
+# An option that chooses architectures, with its value.
+TARGET = re.compile(
+    r"""(?<!\S)['"]?(?:-gencode|--generate-code|--?arch|--gpu-architecture|-code|--gpu-code)['"]?[=\s]+\S+"""
+)
 
 
 def wheel_folders() -> list[Path]:
@@ -23,3 +28,11 @@ def find() -> Path | None:
         if (folder / "bin" / "nvcc").exists() and (folder / "include" / "cuda_runtime.h").exists():
             return folder
     return None
+
+
+def for_the_simulator(flags: str, card: int) -> str:
+    """The user's nvcc flags, with PTX for this card, or for the oldest GPU named if all are newer."""
+    named = re.findall(r"(?:sm|compute)_((\d+)[a-z]?)", " ".join(TARGET.findall(flags)))
+    oldest, number = min(named, key=lambda name: int(name[1]), default=("", "0"))
+    target = f"compute_{oldest if int(number) >= card else card}"
+    return f"{TARGET.sub('', flags).replace(' -lineinfo', '')} -gencode=arch={target},code={target} -lineinfo"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -19,31 +18,29 @@ from pytest_gpucheck.device.simulator.extensions.card import architecture
 from pytest_gpucheck.instrument.build import cache_folder
 from pytest_gpucheck.instrument.patches import Patches
 
-# An option that chooses architectures, with its value.
-_TARGET = re.compile(
-    r"""(?<!\S)['"]?(?:-gencode|--generate-code|--?arch|--gpu-architecture|-code|--gpu-code)['"]?[=\s]+\S+"""
-)
 _LIBRARIES = "c10_cuda torch_cuda cuda cudart cublas cublasLt cudnn cufft curand cusolver cusparse nccl nvrtc"
 _for_good = Patches()
-
-
-def for_the_simulator(flags: str, card: int) -> str:
-    """The user's nvcc flags, with PTX for this card, or for the oldest GPU named if all are newer."""
-    named = re.findall(r"(?:sm|compute)_((\d+)[a-z]?)", " ".join(_TARGET.findall(flags)))
-    oldest, number = min(named, key=lambda name: int(name[1]), default=("", "0"))
-    target = f"compute_{oldest if int(number) >= card else card}"
-    return f"{_TARGET.sub('', flags)} -gencode=arch={target},code={target} -lineinfo"
 
 
 @functools.cache
 def _empty_libraries() -> str:
     """Linker scripts that add nothing, for the libraries that this machine lacks. Loading fills the gap."""
     folder = cache_folder() / "extensions" / "lib"
-    folder.mkdir(parents=True, exist_ok=True)
     for name in _LIBRARIES.split():
         if not (script := folder / f"lib{name}.so").exists():
             write_atomically(script, "/* Empty */\n")
     return str(folder)
+
+
+@functools.cache
+def _stand_in_headers() -> Path:
+    """Copies in the cache, whose path and times outlive a new installation. Otherwise ninja would rebuild."""
+    ours, folder = Path(__file__).with_name("include"), cache_folder() / "extensions" / "include"
+    for header in ours.rglob("*.h"):
+        copy, text = folder / header.relative_to(ours), header.read_bytes()
+        if not copy.exists() or copy.read_bytes() != text:
+            write_atomically(copy, text)
+    return folder
 
 
 def _is_cuda(device_type: object = "cpu", *args: object, **kwargs: object) -> bool:
@@ -52,8 +49,10 @@ def _is_cuda(device_type: object = "cpu", *args: object, **kwargs: object) -> bo
 
 def _include_paths(original: Callable[..., list[str]], *args: Any, **kwargs: Any) -> list[str]:
     """Torch's CUDA build brings the libraries' headers, which a toolkit may lack."""
-    more = [*(folder / "include" for folder in toolkit.wheel_folders()), Path(__file__).with_name("include")]
-    return list(dict.fromkeys([*original(*args, **kwargs), *map(str, more * _is_cuda(*args, **kwargs))]))
+    paths = original(*args, **kwargs)
+    if _is_cuda(*args, **kwargs):
+        paths += [*(str(folder / "include") for folder in toolkit.wheel_folders()), str(_stand_in_headers())]
+    return list(dict.fromkeys(paths))
 
 
 def _library_paths(original: Callable[..., list[str]], *args: Any, **kwargs: Any) -> list[str]:
@@ -62,15 +61,19 @@ def _library_paths(original: Callable[..., list[str]], *args: Any, **kwargs: Any
 
 def _arch_flags(original: Callable[..., list[str]], cflags: list[str] | None = None) -> list[str]:
     """TORCH_CUDA_ARCH_LIST names the real GPUs that the user builds for."""
-    return [] if _TARGET.search(" ".join(cflags or [])) else for_the_simulator("", architecture()).split()
+    return (
+        []
+        if toolkit.TARGET.search(" ".join(cflags or []))
+        else toolkit.for_the_simulator("", architecture()).split()
+    )
 
 
 def _write_ninja_file(original: Callable[..., None], **options: Any) -> None:
     if options["with_cuda"]:
         before, after = (" ".join(options[name] or []) for name in ("cuda_cflags", "cuda_post_cflags"))
-        chosen = " ".join([after, *_TARGET.findall(before)])
-        options["cuda_cflags"] = [_TARGET.sub("", before)]
-        options["cuda_post_cflags"] = [for_the_simulator(chosen.replace(" -lineinfo", ""), architecture())]
+        chosen = " ".join([after, *toolkit.TARGET.findall(before)])
+        options["cuda_cflags"] = [toolkit.TARGET.sub("", before)]
+        options["cuda_post_cflags"] = [toolkit.for_the_simulator(chosen, architecture())]
         if options["ldflags"]:
             options["ldflags"] = [*options["ldflags"], f"-L'{_empty_libraries()}'"]
     original(**options)

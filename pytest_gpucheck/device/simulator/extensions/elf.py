@@ -27,7 +27,7 @@ class Library:
             self._sections = {
                 self._string(rows[names][1] + name): (start, start + length) for name, start, length in rows
             }
-        except (struct.error, IndexError) as error:
+        except (struct.error, IndexError, OverflowError) as error:
             raise ValueError(f"{path} is cut short") from error
 
     def _string(self, start: int) -> str:
