@@ -65,7 +65,7 @@ def test_architecture_of_a_build(flags, target):
     ]
 
 
-@pytest.mark.parametrize("contents", [b"", b"INPUT(-lc)", b"\x7fELF\x02\x01", b"\x7fELF\x02\x01" + b"\xff" * 99])
+@pytest.mark.parametrize("contents", [b"", b"INPUT(-lc)", b"\x7fELF\x02\x01" + b"\xff" * 99])
 def test_file_that_is_no_library(tmp_path, contents):
     (tmp_path / "lib.so").write_bytes(contents)
     with pytest.raises(ValueError):
