@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 Triple = tuple[int, int, int]
 
@@ -24,7 +24,7 @@ class Cause(enum.IntEnum):
     UNWRITTEN_SHARED = enum.auto()
     OTHER_DEVICE = enum.auto()
     TRIALS_CHANGE_RESULT = enum.auto()  # There is no `access`, and `argument` is one that differs.
-    UNDEFINED_GLOBAL = enum.auto()  # Only where someone keeps a shadow of undefined bytes.
+    UNDEFINED_GLOBAL = enum.auto()  # An address is made of undefined bytes. No observer hears of it.
 
     @property
     def rule(self) -> str:
@@ -100,9 +100,28 @@ class Hazard:
     offset: int = 0  # Of the access's first byte in `memory`. It may be negative.
     size: int = 0  # Of the access, in bytes.
     parameter: int | None = None  # The position, from 0, of the kernel's parameter that held the pointer.
+    pointer: int | None = None  # The address that it held.
     argument: Argument | None = None  # That parameter's tensor, if it is known.
     index: tuple[int, ...] | None = None  # In `argument`. It lies outside the shape if the access does.
 
     @property
     def rule(self) -> str:
         return self.cause.rule
+
+
+class Screened(NamedTuple):
+    """A tensor that a kernel touched. The kinds are bits: 1 for NaN, 2 for +Inf and 4 for -Inf."""
+
+    name: str
+    tensor: Any
+    kinds: int | None  # Among the elements that it touched. None if the tensor still holds them all.
+
+
+@dataclass(frozen=True, slots=True)
+class NonFiniteResult:
+    """A launch that has stored NaN or Inf."""
+
+    title: str
+    inputs: tuple[Screened, ...]
+    outputs: tuple[Screened, ...]
+    has_nan_constant: bool  # In its code or among its parameters.

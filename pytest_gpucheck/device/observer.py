@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pytest_gpucheck.device.kernel_events import Hazard, NonFiniteResult
 
 
 class Observer:
@@ -26,3 +30,12 @@ class Observer:
 
     def replay(self, graph: object, stream: int, site: int) -> None:
         """A CUDA graph is replayed."""
+
+    def kernel(self, title: str) -> None:
+        """The simulator has run one of the user's own kernels."""
+
+    def non_finite(self, result: NonFiniteResult) -> None:
+        """That kernel has stored NaN or Inf."""
+
+    def hazard(self, hazard: Hazard) -> None:
+        """That kernel did something wrong. The call comes from the thread that launched it."""

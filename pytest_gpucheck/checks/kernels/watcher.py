@@ -24,6 +24,9 @@ class Watcher(Observer):
         self._launches = 0
         self.subscription = subscribe(check, self)
 
+    def kernel(self, title: str) -> None:
+        self._launches += 1
+
     def hazard(self, hazard: Hazard) -> None:
         if hazard.rule not in self._rules:
             return

@@ -5,7 +5,9 @@ The IR has its calls inlined and its `constexpr` branches decided, so a store th
 
 from __future__ import annotations
 
+import math
 import re
+from typing import NamedTuple
 
 from pytest_gpucheck.device.events import ATOMIC, READ, WRITE
 
@@ -17,21 +19,33 @@ _STORES = re.compile(r"tt\.(store|descriptor_(store|scatter))")
 _ATOMICS = re.compile(r"tt\.(atomic_\w+|descriptor_reduce)")
 _OPAQUE = ("tt.call", "tt.elementwise_inline_asm", "tt.extern_elementwise", "cf.br", "cf.cond_br")
 
+_LOADED = "a load"  # Among the roots of a value that comes from memory.
+
 Roots = frozenset[str]
+
+
+class Use(NamedTuple):
+    """What one program does through one parameter."""
+
+    kind: int
+    most: float  # It touches no more elements than this.
+    unmasked: int  # Its largest tile that has no mask.
+    is_indexed: bool  # An address depends on data.
 
 
 class Untraceable(Exception):
     """The message completes a sentence that starts with the kernel's name."""
 
 
-def accesses(ttir: str) -> dict[str, int]:
-    """The kind of access by parameter name. A member of a tuple is named as in `pair.0`."""
+def accesses(ttir: str) -> dict[str, Use]:
+    """By parameter name. A member of a tuple is named as in `pair.0`."""
     header, _, body = ttir.partition("tt.func public")[2].partition("\n")
     if not header:
         raise Untraceable("has no Triton IR to tell its reads from its writes")
     parameters = re.findall(r"%([\w.]+): !tt\.(?:ptr|tensordesc)", header)
     roots: dict[str, Roots] = {f"%{name}": frozenset([name]) for name in parameters}
-    kinds: dict[str, set[int]] = {}
+    uses: dict[str, list[Use]] = {}
+    has_loop = "scf.for" in body or "scf.while" in body
     regions: list[list[str]] = []  # The results of each statement whose body we are in.
 
     def bind(names: list[str], values: list[str]) -> None:
@@ -53,21 +67,36 @@ def accesses(ttir: str) -> dict[str, int]:
             reached = frozenset().union(*(roots.get(operand, frozenset()) for operand in operands))
             roots.update(dict.fromkeys(results, frozenset()))  # Sibling regions reuse names.
             if (kind := _kind(op)) is not None:
-                if not roots.get(operands[0]):
+                pointer = roots.get(operands[0], frozenset())
+                if not pointer - {_LOADED}:
                     raise Untraceable("uses a pointer that is none of its arguments")
-                for name in roots[operands[0]]:
-                    kinds.setdefault(name, set()).add(kind)
+                tile = re.search(r"tensor<([\dx]+)x", statement["rest"])
+                lanes = math.prod(map(int, tile[1].split("x"))) if tile else 1
+                is_masked = len(operands) > (1 if kind == READ else 2)
+                use = Use(
+                    kind, math.inf if has_loop else lanes, 0 if is_masked else lanes, _LOADED in pointer
+                )
+                for name in pointer - {_LOADED}:
+                    uses.setdefault(name, []).append(use)
+                roots.update(dict.fromkeys(results, frozenset([_LOADED])))
             elif line.endswith("{"):
                 carried = re.findall(rf"({_VALUE}) = ({_VALUE})(?=[,)])", statement["rest"])
                 roots.update({name: roots.get(value, frozenset()) for name, value in carried})
                 regions.append(results)
             elif op in ("scf.yield", "scf.condition"):
                 bind(regions[-1], operands[op == "scf.condition" :])
-            elif op in _OPAQUE and reached:
+            elif op in _OPAQUE and reached - {_LOADED}:
                 raise Untraceable("passes a pointer to code that we cannot follow")
             else:
                 roots.update(dict.fromkeys(results, reached))
-    return {name: WRITE if WRITE in found else max(found) for name, found in kinds.items()}
+    return {name: _together(found) for name, found in uses.items()}
+
+
+def _together(uses: list[Use]) -> Use:
+    kinds = {use.kind for use in uses}
+    kind = WRITE if WRITE in kinds else ATOMIC if ATOMIC in kinds else READ
+    most = sum(use.most for use in uses if use.kind == kind)
+    return Use(kind, most, max(use.unmasked for use in uses), any(use.is_indexed for use in uses))
 
 
 def _kind(op: str) -> int | None:

@@ -60,7 +60,7 @@ def start(devices: int, card: Card) -> str:
                 "torch._dynamo.device_interface": compiler.update_device_interface,
                 "torch._inductor.compile_fx": compiler.stand_in_for_inductor,
                 "torch.utils.cpp_extension": building.install,
-                "triton": _interpret_triton,
+                "triton": _run_triton_on_the_engine,
             }
         ).start()
     except Exception as error:
@@ -83,7 +83,7 @@ def offer_nvidia_smi(devices: int, card: Card) -> None:
         nvidia_smi.put_on_path(gpus, cache_folder())
 
 
-def _interpret_triton(module: ModuleType) -> None:
+def _run_triton_on_the_engine(module: ModuleType) -> None:
     """A Triton that we do not know must still import."""
     try:
         from pytest_gpucheck.device.simulator import triton

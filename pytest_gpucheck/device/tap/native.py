@@ -34,6 +34,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "hint": (None, c_int),
     "next_tick": (c_int64,),
     "log": (None, c_int, c_int, c_int64),
+    "touch_as_kernel": (None, c_int),
     "touch_tensor": (None, c_int, c_int, c_int, c_void_p, c_bool),
     "touch_storage": (None, c_int, c_int, c_void_p, c_size_t),
     "touch_runs": (None, c_int, c_int, c_int, c_void_p, c_size_t, Numbers, c_int),

@@ -69,6 +69,11 @@ def likely_cause(case: Circumstances) -> Advice:
             "a compiled region counts as one call, so the operator inside it is not known.",
             "Run the test with TORCH_COMPILE_DISABLE=1 to get the line.",
         )
+    if case.call.name.startswith(("kernel ", "Triton kernel ")):
+        return (
+            "the kernel computed it from inputs that held none, as 0 / 0, Inf - Inf or an overflow does.",
+            "Guard the kernel's divisions, logarithms and exponentials, and mind wholly masked rows.",
+        )
     return _nan(case) if case.is_nan else _overflow(case)
 
 

@@ -19,6 +19,7 @@ from pytest_gpucheck.checks.numerics.births import native, operators
 from pytest_gpucheck.checks.numerics.births.backward import Backward
 from pytest_gpucheck.checks.numerics.births.calls import Call, Kinds, Operand, union
 from pytest_gpucheck.checks.numerics.births.compiled import CompiledRegions, Region
+from pytest_gpucheck.checks.numerics.births.kernels import Kernels
 from pytest_gpucheck.checks.numerics.births.ledger import Failure, Ledger
 from pytest_gpucheck.checks.numerics.births.places import (
     AMP,
@@ -27,6 +28,7 @@ from pytest_gpucheck.checks.numerics.births.places import (
     caller,
     will_inspect_numbers,
 )
+from pytest_gpucheck.device.feed import subscribe
 from pytest_gpucheck.device.unobserved import unobserved
 from pytest_gpucheck.instrument.build import torch_folder
 from pytest_gpucheck.instrument.dynamo import never_compiled
@@ -60,9 +62,12 @@ class Screen:
                 found.OutputGraph, "install_global_unsafe", self.regions.install_global
             ),
         )
-        self._patches.after_import(
-            "triton.runtime.jit", lambda found: self._patches.wrap(found.JITFunction, "run", self._launch)
-        )
+        if self._simulated:
+            self._patches.enter_context(subscribe(check, Kernels(self._on_kernel)))
+        else:
+            self._patches.after_import(
+                "triton.runtime.jit", lambda found: self._patches.wrap(found.JITFunction, "run", self._launch)
+            )
         for graph_class in filter(None, (torch.cuda.CUDAGraph, getattr(torch.accelerator, "Graph", None))):
             self._patches.wrap(graph_class, "replay", self._replay)
 
@@ -159,6 +164,15 @@ class Screen:
         if torch._C._current_autograd_node() is None and not self._is_dry_run(Call("", (), tuple(outputs))):
             region.judge(inputs, outputs, self.ledger, self._places.of_running_code)
 
+    def _on_kernel(self, call: Call) -> None:
+        with self._lock:
+            if not self.regions.enabled or native.module().pause(0) or self._is_dry_run(call):
+                return
+            if (node := torch._C._current_autograd_node()) is not None:
+                self._backward.judge(call, node, self.ledger)
+            else:
+                self.ledger.forward(call, self._places.of_running_code)
+
     def _is_dry_run(self, call: Call) -> bool:
         """The compiler folds constants and tunes kernels on junk, and a capture computes nothing."""
         on_device = any(operand.device != "cpu" for operand in call.outputs)
@@ -174,7 +188,7 @@ class Screen:
             original(graph)
 
     def _launch(self, original: Any, kernel: Any, *arguments: Any, **named: Any) -> Any:
-        """A Triton kernel bypasses the dispatcher."""
+        """A Triton kernel on a real GPU bypasses the dispatcher."""
         __tracebackhide__ = True
         values = [*arguments, *named.values()]
         before = self._guard(native.operands_in, values) if self.regions.enabled else None

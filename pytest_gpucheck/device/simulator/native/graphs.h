@@ -96,10 +96,16 @@ class Graph {
 
   void will_write(const Storage& storage) {
     will_use(storage);
-    auto* start = (char*)storage.mutable_data();
+    will_write((char*)storage.mutable_data(), storage.nbytes());
+  }
+
+  void will_write(char* start, size_t size) {
+    std::shared_ptr<void> pinned = pinned_memory.memory_at(start);
     std::lock_guard lock(state_mutex);
-    if (!start || !capture_->saved.emplace(start, storage.nbytes()).second) return;
-    capture_->undo.push_back([start, bytes = std::string(start, storage.nbytes())] { bytes.copy(start, bytes.size()); });
+    if (!start || !capture_->saved.emplace(start, size).second) return;
+    Segment* segment = device_memory.segment_at(start);
+    kept_.insert(segment ? segment->memory : pinned);
+    capture_->undo.push_back([start, bytes = std::string(start, size)] { bytes.copy(start, bytes.size()); });
   }
 
   // A capture computes nothing, so a result is undefined until a replay writes it.

@@ -14,6 +14,7 @@ namespace simulator {
 namespace {
 
 Tensor unwritten(Tensor tensor) {
+  DeviceMemory::introduce(*tensor.unsafeGetTensorImpl());
   shadow::allocated(*tensor.storage().unsafeGetStorageImpl());
   return tensor;
 }

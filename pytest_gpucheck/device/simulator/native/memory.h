@@ -2,6 +2,7 @@
 // belong to a stream and a pool, and are split into blocks.
 #pragma once
 #include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/TensorImpl.h>
 #include <sys/mman.h>
 
 #include <cstring>
@@ -41,6 +42,9 @@ struct Block {
   size_t requested = 0;
   uint64_t serial = 0;
   std::vector<Stream> recorded = {};
+  // What it was made for, if that was a tensor. A kernel of the user's passes only its address.
+  std::optional<weak_intrusive_ptr<StorageImpl>> storage = {};
+  ScalarType dtype = ScalarType::Undefined;
 
   bool is_split() const { return previous || next; }
 };
@@ -53,6 +57,7 @@ class DeviceMemory final : public DeviceAllocator {
   size_t capacity = 0;
   double fractions[kMaxDevices] = {1, 1, 1, 1, 1, 1, 1, 1};
   std::map<char*, Segment> segments;
+  std::multimap<const char*, std::pair<size_t, DeviceIndex>> shared;  // Storages that other processes map too.
   // Told of each block while memory history is recorded.
   std::atomic<void (*)(const Block&, bool allocated)> historian = nullptr;
 
@@ -89,6 +94,14 @@ class DeviceMemory final : public DeviceAllocator {
   }
 
   static Block* block_of(const DataPtr& pointer) { return pointer.cast_context<Block>(&release); }
+
+  static void introduce(const TensorImpl& tensor) {
+    Block* block = tensor.unsafe_storage() ? block_of(tensor.unsafe_storage().data_ptr()) : nullptr;
+    if (!block || block->storage) return;
+    std::lock_guard lock(state_mutex);
+    block->storage = tensor.unsafe_storage().getWeakStorageImpl();
+    block->dtype = tensor.dtype().toScalarType();
+  }
 
   void recordStream(const DataPtr& pointer, Stream stream) override {
     std::lock_guard lock(state_mutex);
@@ -218,6 +231,7 @@ class DeviceMemory final : public DeviceAllocator {
   void claim(Block* block, size_t bytes) {
     block->state = Block::kAllocated;
     block->requested = bytes;
+    block->storage.reset();
     block->serial = ++allocations_;
     count_allocated(*block, 1);
     count_active(*block, 1);

@@ -45,17 +45,53 @@ Storage storage_at(uintptr_t address) { return Storage(intrusive_ptr<StorageImpl
 void place_in(uintptr_t device_address, uintptr_t host_address) {
   Storage device = storage_at(device_address), host = storage_at(host_address);
   if (device.data()) memcpy(host.mutable_data(), device.data(), device.nbytes());
-  auto release = [](void* owner) { delete static_cast<Storage*>(owner); };
+  auto release = [](void* owner) {
+    std::unique_ptr<Storage> host(static_cast<Storage*>(owner));
+    std::lock_guard lock(state_mutex);
+    device_memory.shared.extract((const char*)host->data());
+  };
+  {
+    std::lock_guard lock(state_mutex);
+    device_memory.shared.emplace((const char*)host.data(), std::pair(host.nbytes(), device.device().index()));
+  }
   device.set_data_ptr_noswap(DataPtr(host.mutable_data(), new Storage(host), release, device.device()));
   device.set_nbytes(host.nbytes());
 }
 
-void check_addresses(const std::vector<uintptr_t>& addresses) {
-  for (uintptr_t address : addresses) {
-    if (pinned_memory.contains((void*)address)) continue;
-    std::lock_guard lock(state_mutex);
-    if (!device_memory.segment_at((void*)address)) fail(kIllegalAddress, "an illegal memory access was encountered");
+// The caller holds state_mutex.
+Block* block_at(const char* address) {
+  Segment* segment = device_memory.segment_at(address);
+  Block* block = segment ? segment->first : nullptr;
+  while (block && block->start + block->size <= address) block = block->next;
+  return block && block->state != Block::kFree && address < block->start + block->requested ? block : nullptr;
+}
+
+// As Allocation in ptx/native/interface.h.
+struct Allocation {
+  const char* start;
+  size_t size;
+  int64_t device, element;
+};
+
+bool find_allocation(const char* address, Allocation* found) {
+  if (auto [start, size] = pinned_memory.range_at(address); size) return *found = {start, size, -1, 0}, true;
+  std::lock_guard lock(state_mutex);
+  if (Block* block = block_at(address)) {
+    constexpr ScalarType floats[] = {kHalf, kBFloat16, kFloat, kDouble};
+    int64_t element = block->storage ? (std::ranges::find(floats, block->dtype) - floats + 1) % 5 : 0;
+    return *found = {block->start, block->requested, block->segment->stream.device_index(), element}, true;
   }
+  auto after = device_memory.shared.upper_bound(address);
+  if (after == device_memory.shared.begin()) return false;
+  auto [start, storage] = *--after;
+  return *found = {start, storage.first, storage.second, 0}, address < start + storage.first;
+}
+
+// For UntypedStorage._new_with_weak_ptr; it is valid until the block is reused. 0 if there is no storage.
+uintptr_t weak_storage_at(uintptr_t address) {
+  std::lock_guard lock(state_mutex);
+  Block* block = block_at((const char*)address);
+  return block && block->storage ? uintptr_t(block->storage->_unsafe_get_target()) : 0;
 }
 
 // A CPU build refuses to construct torch.cuda.FloatTensor and its kin by this flag alone.
@@ -166,7 +202,8 @@ void bind_memory(py::module_& m) {
   m.def("resize_storage", resize_storage);
   m.def("unlock_legacy_type", unlock_legacy_type);
   m.def("place_in", place_in);
-  m.def("check_addresses", check_addresses);
+  m.attr("find_allocation") = uintptr_t(&find_allocation);
+  m.def("weak_storage_at", weak_storage_at);
   m.def("segments", list_segments);
   m.def("set_historian", set_historian);
   m.def("memory_fraction", [](int device) { return device_memory.fractions[gpu(device).index()]; });
@@ -204,6 +241,8 @@ PYBIND11_MODULE(gpucheck_simulator, m) {
   bind_devices(m);
   bind_memory(m);
   m.def("capture_call", capture_call);
+  m.def("capture_bytes", [](uintptr_t start, size_t size) { Graph::capturing(current_stream())->will_write((char*)start, size); });
+  m.def("check_context", check_context);
   py::class_<Graph>(m, "Graph", py::module_local())
       .def(py::init())
       .def("begin", &Graph::begin)

@@ -87,6 +87,7 @@ class OnHost : public OperatorKernel {
       for (size_t i = 0; i < call.size(); i++) {
         bool is_argument = op.schema().returns()[i].alias_info();
         map_tensors(call[i], [&](const Tensor& host) { return is_argument ? view.argument_of(host) : view.to_device(host); });
+        each_tensor(call[i], [](const Tensor& result) { DeviceMemory::introduce(*result.unsafeGetTensorImpl()); });
       }
     };
     if (auto* watchers = kernel_watchers.load()) {

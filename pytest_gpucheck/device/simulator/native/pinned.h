@@ -34,13 +34,15 @@ class PinnedMemory final : public at::HostAllocator {
     return ranges_.erase((const char*)start);
   }
 
-  bool contains(const void* address) {
+  // The start and size of the pinned range that holds `address`; the size is 0 if there is none.
+  std::pair<const char*, size_t> range_at(const void* address) {
     std::lock_guard lock(state_mutex);
     auto after = ranges_.upper_bound((const char*)address);
-    if (after == ranges_.begin()) return false;
+    if (after == ranges_.begin()) return {};
     auto [start, bytes] = *--after;
-    return address < start + bytes;
+    return {start, address < start + bytes ? bytes : 0};
   }
+  bool contains(const void* address) { return range_at(address).second; }
 
   // Keeps the pages of an allocation, but not its tensor. Null for any other address.
   std::shared_ptr<void> memory_at(const void* start) {

@@ -1,10 +1,13 @@
-"""Runs Triton kernels in Triton's interpreter. Importing this package imports Triton."""
+"""Lets Triton compile as for a real GPU, and runs its PTX. Importing this package imports Triton."""
 
 from __future__ import annotations
 
-from pytest_gpucheck.device.simulator.triton import bfloat16, driver, launch, libdevice
+import torch
+
+from pytest_gpucheck.device.simulator.triton import driver, launcher, tuning
 
 
 def install() -> None:
-    for part in (driver, launch, bfloat16, libdevice):
-        part.install()
+    if torch.cuda.is_available():
+        for part in (driver, launcher, tuning):
+            part.install()

@@ -9,12 +9,14 @@ import triton
 import triton.testing
 from triton.backends.compiler import GPUTarget
 from triton.backends.driver import GPUDriver
-from triton.runtime.autotuner import Autotuner
 
 from pytest_gpucheck.device.gaps import NotSimulated
+from pytest_gpucheck.device.simulator.triton.launcher import Launcher
 
 
 class Driver(GPUDriver):  # type: ignore[misc]
+    launcher_cls = Launcher
+
     @property
     def utils(self) -> Driver:
         return self
@@ -57,17 +59,15 @@ class Driver(GPUDriver):  # type: ignore[misc]
     def map_python_to_cpp_type(self, name: str) -> str:
         raise NotSimulated("compiling Triton kernels ahead of time")
 
-    def load_binary(self, *args: object) -> None:
-        raise NotSimulated("running a Triton kernel's machine code")
+    def load_binary(self, *binary: object) -> tuple[object, None, int, int, int]:
+        """The module, function, registers, spills and most threads. The launcher runs the PTX instead."""
+        return object(), None, 32, 0, 1024
+
+    def unload_module(self, module: object) -> None:
+        pass
 
 
 def install() -> None:
-    if not torch.cuda.is_available():
-        return
     drivers = triton.runtime.driver
     drivers._default = Driver()
     drivers.reset_active()
-    # The interpreter's timings mean nothing, so no trial runs, and the first configuration wins.
-    Autotuner._bench = lambda *args, **kwargs: [1.0, 1.0, 1.0]
-    # Nor may they reach a cache that a real GPU would read.
-    Autotuner.check_disk_cache = lambda self, key, configs, choose: choose() or False

@@ -9,6 +9,8 @@
 namespace gpucheck {
 namespace {
 
+thread_local int kernel_stream = HOST;  // Set while the accesses are those of a kernel, wherever the memory is.
+
 struct Touch {
   int kind, op, argument;
   int64_t tick = next_tick();
@@ -16,7 +18,7 @@ struct Touch {
   void operator()(Access& access) const {
     Row& row = access.row;
     row.kind = kind, row.op = op, row.arguments = 1 << std::min(argument, 30);
-    row.stream = access.device() < 0 ? HOST : current_stream(access.device());
+    row.stream = kernel_stream != HOST || access.device() < 0 ? kernel_stream : current_stream(access.device());
     row.site = current_site(), row.thread = current_thread(), row.tick = tick;
     access.is_declared = true;
     log_inside(running_call(), access);
@@ -37,6 +39,8 @@ std::optional<Access> locate_runs(uintptr_t base, c10::ArrayRef<Run> sorted, Lay
 }  // namespace
 
 extern "C" {
+
+void tap_touch_as_kernel(int stream) { kernel_stream = stream; }
 
 void tap_touch_tensor(int kind, int op, int argument, const c10::TensorImpl* tensor, bool exports) {
   if (observing()) guarded([&] {

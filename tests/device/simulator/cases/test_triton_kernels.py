@@ -63,8 +63,8 @@ def test_products_and_sums_in_half_precision(dtype):
     assert_close((squares, sums), (x @ x, x.relu().square().sum(1)), atol=0.05, rtol=0.02)
 
 
-def test_autotuned_kernel_runs_once():
-    @triton.autotune([triton.Config({"BLOCK": size}) for size in (16, 32)], key=["size"])
+def test_autotuned_kernel_with_heuristics():
+    @triton.autotune([triton.Config({"BLOCK": size}) for size in (16, 32)], ["size"], reset_to_zero=["total"])
     @triton.heuristics({"EVEN": lambda arguments: arguments["size"] % 2 == 0})
     @triton.jit
     def count(total, size, BLOCK: tl.constexpr, EVEN: tl.constexpr):

@@ -1,0 +1,120 @@
+"""What a launch did, read from the numbers that the machine leaves."""
+
+from __future__ import annotations
+
+import bisect
+import ctypes
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from pytest_gpucheck.device.kernel_events import Argument, Cause, Hazard, Memory, Step, Triple
+from pytest_gpucheck.device.simulator.ptx.interface import Kind, Report, Status
+
+if TYPE_CHECKING:
+    from pytest_gpucheck.device.simulator.ptx.machine import Launch
+
+_FINDING = 16  # The numbers in a Finding of native/findings.h.
+_ACTIONS: dict[int, Any] = {
+    **dict.fromkeys((Kind.READ, Kind.VOLATILE_READ), "read"),
+    **dict.fromkeys((Kind.WRITE, Kind.COPY), "write"),
+    **dict.fromkeys((Kind.ATOMIC, Kind.RETRY), "atomic"),
+    Kind.WAIT: "wait",
+}
+
+
+class Touched(NamedTuple):
+    """One storage. Each set of bytes has the start and end address of each of its runs, in order."""
+
+    start: int
+    size: int
+    device: int
+    non_finite_read: int  # Bits of NonFinite, where the storage was there to be written.
+    non_finite_written: int
+    read: array[int]
+    written: array[int]
+    updated: array[int]  # By atomics.
+
+
+@dataclass(slots=True)
+class Outcome:
+    status: Status
+    pc: int  # Of the last instruction.
+    is_incomplete: bool  # It was too large for every hazard to be found.
+    hazards: list[Hazard]
+    storages: list[Touched]
+    output: bytes
+    assertion: bytes
+
+
+def read_outcome(launch: Launch, status: Status, report: Report) -> Outcome:
+    numbers = array("q", ctypes.string_at(report.numbers, 8 * report.count))
+    pc, is_incomplete, count = numbers[:3]
+    at = 3 + count * _FINDING
+    hazards = [_hazard(launch, numbers[start : start + _FINDING]) for start in range(3, at, _FINDING)]
+    storages = []
+    while at < len(numbers):
+        start, size, device, given, made, reads, writes, updates = numbers[at : at + 8]
+        first, second, third = at + 8, at + 8 + reads, at + 8 + reads + writes
+        at = third + updates
+        sets = numbers[first:second], numbers[second:third], numbers[third:at]
+        storages.append(Touched(start, size, device, given, made, *sets))
+    return Outcome(status, pc, bool(is_incomplete), hazards, storages, report.output, report.assertion)
+
+
+def _hazard(launch: Launch, numbers: Sequence[int]) -> Hazard:
+    kernel = launch.kernel
+    variable, start, size, device, address, access_size, parameter_offset = numbers[9:]
+    memory = position = pointer = argument = None
+    if variable >= 0:
+        space: Any = kernel.variables[variable].space.name.lower()
+        memory = Memory(space, kernel.variables[variable].name, start, size)
+    elif start:
+        memory = Memory("global", "", start, size, device)
+    if parameter_offset >= 0:
+        position = bisect.bisect_right(kernel.parameter_offsets, parameter_offset) - 1
+        inside = parameter_offset - kernel.parameter_offsets[position]
+        pointer = int.from_bytes(launch.parameters[position][inside : inside + 8], "little")
+        argument = launch.arguments.get(position)
+    return Hazard(
+        Cause(numbers[0]),
+        kernel.name,
+        launch.is_triton,
+        launch.device,
+        launch.grid,
+        launch.block,
+        access=_step(launch, *numbers[1:5]),
+        other=_step(launch, *numbers[5:9]),
+        memory=memory,
+        offset=address - start,
+        size=access_size,
+        parameter=position,
+        pointer=pointer,
+        argument=argument,
+        index=index_in(argument, address) if argument else None,
+    )
+
+
+def _step(launch: Launch, pc: int, kind: int, block: int, thread: int) -> Step | None:
+    if pc < 0:
+        return None
+    return Step(
+        _ACTIONS[kind], launch.kernel.lines_at(pc), _triple(block, launch.grid), _triple(thread, launch.block)
+    )
+
+
+def _triple(number: int, shape: Triple) -> Triple:
+    return number % shape[0], number // shape[0] % shape[1], number // shape[0] // shape[1]
+
+
+def index_in(tensor: Argument, address: int) -> tuple[int, ...] | None:
+    """The index that the strides map to `address`, even outside the shape. None if there is no such index."""
+    left = (address - tensor.address) // tensor.item_size
+    index = [0] * len(tensor.shape)
+    moving = [axis for axis, stride in enumerate(tensor.strides) if stride]
+    # An axis of one element may have any stride, so it counts only if there is no other.
+    axes = [axis for axis in moving if tensor.shape[axis] > 1] or moving[-1:]
+    for axis in sorted(axes, key=lambda axis: -tensor.strides[axis]):
+        index[axis], left = divmod(left, tensor.strides[axis])
+    return None if left else tuple(index)
