@@ -111,7 +111,6 @@ class Check:
     on_by_default: ClassVar[bool] = True
     needs_device: ClassVar[bool] = False  # With no GPU, selecting the check brings the simulator.
     outside_pytest: ClassVar[bool] = False  # It also runs in child processes and in scripts.
-    starts_early: ClassVar[bool] = False  # Before the conftests are imported, to see what they do.
     enforcing_marker: ClassVar[str] = ""  # In a test with this marker, no finding can be silenced.
 
     def __init__(self, run: Run, selected: bool) -> None:

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable
 
 from pytest_gpucheck.api.check import CannotStart, DeviceKind, Run
+from pytest_gpucheck.device import visibility
 from pytest_gpucheck.device.cards import CARDS
 from pytest_gpucheck.device.options import SIM_DEVICES, SIM_GPU, SIM_MEMORY
 from pytest_gpucheck.settings.settings import DEVICE
@@ -59,13 +60,13 @@ def open_device(run: Run, needed: bool, *, in_child: bool = False) -> DeviceKind
     from pytest_gpucheck.device import simulator
 
     if not in_child:
-        simulator.stand_in_for_hidden_gpus()
+        visibility.stand_in_for_hidden_gpus()
     try:
         simulator.install(run[SIM_DEVICES], int(run[SIM_MEMORY] or 0), CARDS[run[SIM_GPU]])
     except CannotStart as error:
         raise CannotStart(
             f"the simulated GPU cannot start: {error}\n"
-            "To run the checks that need no GPU, pass --gpucheck-checks=-races,-context"
+            f"To run the checks that need no GPU, pass {DEVICE.option}=none"
         ) from None
     return "sim"
 
@@ -83,3 +84,16 @@ def describe_device(run: Run) -> str:
     # Asking for the device's name would initialise CUDA, which breaks tests that fork.
     count = torch.cuda.device_count()
     return f"{count} real GPU{'s' * (count != 1)}, {describe_torch()}"
+
+
+def sync_debug_setter() -> object:
+    """The built-in function that `torch.cuda.set_sync_debug_mode` ends in, if there is one."""
+    import torch
+
+    from pytest_gpucheck.device import simulator
+
+    if not simulator.is_installed():
+        return getattr(torch._C, "_cuda_set_sync_debug_mode", None)
+    from pytest_gpucheck.device.simulator.library import native
+
+    return native.set_sync_debug_mode

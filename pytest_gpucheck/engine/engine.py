@@ -37,6 +37,7 @@ class Companion(Protocol):
     def start(self) -> None: ...
     def begin_test(self) -> None: ...
     def after_phase(self, test: Test, phase: Phase, own: list[Result]) -> list[Result]: ...
+    def end(self) -> list[Result]: ...
     def stop(self) -> None: ...
 
 
@@ -82,12 +83,6 @@ class Engine:
             if (name := entry.lstrip("+-")) not in ("all", "default", *self.checks):
                 raise BadSetting(f"{CHECKS.option}: {unknown_name('check', name, [*self.checks, 'all'])}")
 
-    def start_early(self) -> None:
-        """A failure is reported by `start_selected`."""
-        for check in self.selected:
-            if check.starts_early and (self.run.device != "none" or not check.needs_device):
-                self._start(check)
-
     def start_selected(self) -> None:
         for check in self.selected:
             if reason := self._start(check):
@@ -98,14 +93,15 @@ class Engine:
         for companion in self.companions:
             companion.start()
 
-    def begin_test(self, test: Test) -> None:
+    def begin_test(self, test: Test, only: Sequence[Check] | None = None) -> None:
+        """With `only`, here and in `after_phase`, the companions are left out too."""
         feed.end_test(self.active)  # Ctrl-C can cost a test its teardown.
         self.active = []
-        for check in list(self.checks.values()):
+        for check in list(self.checks.values() if only is None else only):
             if self.run.guarded(check, check.applies_to, test):
                 self.run.guarded(check, self._activate, check, test)
         feed.begin_test(self.active)
-        for companion in self.companions:
+        for companion in self.companions if only is None else ():
             companion.begin_test()
 
     def join_test(self, check: Check, test: Test) -> None:
@@ -123,9 +119,13 @@ class Engine:
         if phase == "teardown":
             feed.end_test(checks)
         results += [replace(entry, nodeid=test.nodeid) for entry in self.run.take_unchecked()]
-        for companion in self.companions:
+        for companion in self.companions if only is None else ():
             results += companion.after_phase(test, phase, results)
         return [self._enforce(one, test) if isinstance(one, Finding) else one for one in results]
+
+    def end_companions(self) -> list[Result]:
+        """After the last test."""
+        return [result for companion in self.companions for result in companion.end()]
 
     def finish(self, deferred: Sequence[Deferred], interrupted: bool) -> list[Result]:
         results: list[Result] = [

@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from pytest_gpucheck.api.findings import Result, Unchecked
+from pytest_gpucheck.api.findings import Finding, Result, Unchecked
 from pytest_gpucheck.device.selection import describe_device
 from pytest_gpucheck.in_pytest import markers
 from pytest_gpucheck.in_pytest.late_failures import LateFailures
@@ -148,7 +148,8 @@ class Controller:
         tally.add(of_collection)
         cut_off = self.runner.interrupted()
         self._interrupted = {finding.nodeid for finding in failing(cut_off)}
-        tally.end(cut_off)
+        outside = [result for survey in self._surveys for result in survey.outside_tests]
+        tally.end([*cut_off, *(result for result in outside if not isinstance(result, Finding))])
         deferred = [work for nodeid in sorted(tally.deferred) for work in tally.deferred[nodeid]]
         try:
             late = self.engine.finish(deferred, interrupted)
@@ -156,7 +157,8 @@ class Controller:
             tally.add(Unchecked("the run was interrupted", work.check, work.nodeid) for work in deferred)
             raise
         by_test: defaultdict[str, list[Result]] = defaultdict(list)
-        for result in late:
+        # Each worker imports every module, and meets the same findings there.
+        for result in (*late, *merged((one for one in outside if isinstance(one, Finding)), repeated=True)):
             by_test[getattr(result, "nodeid", "")].append(result)
         awaiting = [nodeid for nodeid, pending in tally.pending.items() if pending.awaited]
         settled = [self._settle_late(nodeid, by_test[nodeid]) for nodeid in sorted({*by_test, *awaiting})]

@@ -13,10 +13,12 @@ from typing import Any
 
 import pytest
 
-from pytest_gpucheck.api.check import Check, Run
+from pytest_gpucheck.api.check import CannotStart, Check, Run
 from pytest_gpucheck.api.files import BadFile
 from pytest_gpucheck.api.in_pytest import HOST, usage_errors
-from pytest_gpucheck.device import selection
+from pytest_gpucheck.device import selection, visibility
+from pytest_gpucheck.in_pytest.outside import BEFORE, Outside
+from pytest_gpucheck.instrument.imports import ImportWatcher
 from pytest_gpucheck.engine import registry
 from pytest_gpucheck.engine.children.parent import follow_children
 from pytest_gpucheck.engine.engine import Engine
@@ -33,6 +35,7 @@ from pytest_gpucheck.settings import files, settings
 
 _ONLY_LISTING = ("collectonly", "showfixtures", "show_fixtures_per_test", "markers", "cacheshow")
 _ENGINE = pytest.StashKey[Engine]()
+_OPENER: pytest.StashKey[_Opener] = pytest.StashKey()
 _RUNNER = pytest.StashKey[Runner]()
 
 
@@ -50,17 +53,13 @@ def open_engine(config: pytest.Config, options: argparse.Namespace) -> Engine:
         config.add_cleanup(engine.stop)
         follow_children(engine)
 
-        def open_device() -> None:
-            if engine.run[settings.ENABLED] and engine.run.device == "none" and not _only_directs(options):
-                needed = any(check.needs_device for check in engine.selected)
-                engine.run.device = selection.open_device(engine.run, needed)
-                if engine.run.device == "sim":
-                    config.pluginmanager.register(RealGpuTests(engine), "gpucheck-real-gpu")
+        opener = config.stash[_OPENER] = _Opener(engine, config, options)
 
         def add(check_classes: list[type[Check]]) -> None:
             with usage_errors():
                 engine.add(check_classes)
-                open_device()  # A conftest's check may be the first to need one.
+                if opener.is_due:  # A conftest's check may be the first to need a device.
+                    opener.open_device()
 
         add(registry.check_classes())
         config.hook.pytest_gpucheck_checks.call_historic(add)
@@ -68,8 +67,55 @@ def open_engine(config: pytest.Config, options: argparse.Namespace) -> Engine:
         config.pluginmanager.register(runner, "gpucheck-runner")
         for module in registry.modules("plugin"):
             config.pluginmanager.register(module, module.__name__)
-        engine.start_early()
+        if engine.run[settings.ENABLED]:
+            config.pluginmanager.register(opener.outside, "gpucheck-outside")
+            opener.await_torch()
     return engine
+
+
+class _Opener:
+    """Opens the device when a conftest imports torch, since it may first set variables that torch reads.
+
+    If none does, `attach` opens it.
+    """
+
+    def __init__(self, engine: Engine, config: pytest.Config, options: argparse.Namespace) -> None:
+        self.is_due = False
+        self.outside = Outside(engine)
+        self._engine, self._config = engine, config
+        self._directs = _only_directs(options)
+        self._imports = ImportWatcher({"torch": lambda _: self._open()})
+        self._error: CannotStart | None = None
+
+    def await_torch(self) -> None:
+        visibility.stand_in_for_hidden_gpus()
+        self._config.add_cleanup(self._imports.stop)
+        self._imports.start()
+
+    def open_now(self) -> None:
+        self._open()
+        if self._error:
+            raise self._error
+
+    def open_device(self) -> None:
+        run = self._engine.run
+        if run[settings.ENABLED] and run.device == "none" and not (self._directs or self._error):
+            run.device = selection.open_device(run, any(one.needs_device for one in self._engine.selected))
+            if run.device == "sim":
+                self._config.pluginmanager.register(RealGpuTests(self._engine), "gpucheck-real-gpu")
+
+    def _open(self) -> None:
+        self._imports.stop()
+        if self.is_due:
+            return
+        self.is_due = True
+        try:
+            self.open_device()
+            if not self._directs:
+                self._engine.start_selected()
+                self.outside.begin(BEFORE)
+        except CannotStart as error:  # Raised here, it would fail the conftest's import.
+            self._error = error
 
 
 def _claim_reports(run: Run, options: argparse.Namespace) -> None:
@@ -89,9 +135,10 @@ def attach(config: pytest.Config) -> Runner:
     is_worker, directs = hasattr(config, "workerinput"), _only_directs(config.option)
     with usage_errors():
         policy = _policy_of_controller(engine, config) if is_worker else _own_policy(engine, config)
+        config.stash[_OPENER].open_now()
         if not directs:
             engine.start_selected()
-    runner, surveyor = config.stash[_RUNNER], Surveyor(engine)
+    runner, surveyor = config.stash[_RUNNER], Surveyor(engine, config.stash[_OPENER].outside)
     runner.policy = policy
     register = config.pluginmanager.register
     register(surveyor, "gpucheck-surveyor")

@@ -13,12 +13,14 @@ import pytest
 from pytest_gpucheck.api.findings import Result, Rule, Unchecked, decode, encode
 from pytest_gpucheck.device.selection import describe_device
 from pytest_gpucheck.engine.engine import Engine
+from pytest_gpucheck.in_pytest.outside import Outside
 from pytest_gpucheck.in_pytest.runner import results_of
 from pytest_gpucheck.policy import suppressions
 from pytest_gpucheck.policy.suppressions import Suppression
 from pytest_gpucheck.settings.settings import ENABLED
 
 WORKER_KEY = "gpucheck"  # In xdist's workerinput and workeroutput.
+_RESULTS = ("of_collection", "outside_tests")
 
 
 @dataclass
@@ -28,23 +30,23 @@ class Survey:
     rules: list[Rule] = field(default_factory=list)
     comments: list[Suppression] = field(default_factory=list)
     of_collection: list[Result] = field(default_factory=list)
+    outside_tests: list[Result] = field(default_factory=list)  # Not yet judged.
 
     def to_text(self) -> str:
-        return json.dumps({**asdict(self), "of_collection": list(map(encode, self.of_collection))})
+        return json.dumps({**asdict(self), **{key: list(map(encode, vars(self)[key])) for key in _RESULTS}})
 
     @classmethod
     def from_text(cls, text: str) -> Survey:
         data = json.loads(text)
         rules = [Rule(**rule) for rule in data["rules"]]
         comments = list(map(Suppression.from_json, data["comments"]))
-        return cls(
-            data["device"], data["narrowed"], rules, comments, list(map(decode, data["of_collection"]))
-        )
+        results = (list(map(decode, data[key])) for key in _RESULTS)
+        return cls(data["device"], data["narrowed"], rules, comments, *results)
 
 
 class Surveyor:
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
+    def __init__(self, engine: Engine, outside: Outside) -> None:
+        self.engine, self._outside = engine, outside
         self._collected = 0
         self._narrowed = True
         self._files: set[Path] = set()
@@ -77,7 +79,7 @@ class Surveyor:
         run = self.engine.run
         comments = suppressions.comments_in(run.root, self._project_files()) if run[ENABLED] else []
         rules = list(self.engine.rules.values())
-        return Survey(describe_device(run), self._narrowed, rules, comments, self._of_collection)
+        return Survey(describe_device(run), self._narrowed, rules, comments, self._of_collection, self._outside.close())
 
     def _project_files(self) -> list[str]:
         """Those that were collected or imported: of any other, this run says nothing."""

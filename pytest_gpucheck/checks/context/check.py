@@ -34,7 +34,6 @@ class Context(Check):
         Rule("capture-leak", "A test leaves a CUDA graph capture open."),
     )
     needs_device = True
-    starts_early = True
 
     def __init__(self, run: Run, selected: bool) -> None:
         super().__init__(run, selected)

@@ -17,7 +17,7 @@ from pytest_gpucheck.api.check import CannotStart
 from pytest_gpucheck.api.sources import user_frames
 from pytest_gpucheck.checks.context import extension
 from pytest_gpucheck.checks.context.changes import Change, History, Site, Snapshot, Switch
-from pytest_gpucheck.device import simulator
+from pytest_gpucheck.device.selection import sync_debug_setter
 from pytest_gpucheck.device.unobserved import unobserved
 from pytest_gpucheck.instrument.build import torch_folder
 from pytest_gpucheck.instrument.dynamo import never_compiled
@@ -28,14 +28,10 @@ _FRAMES_TO_EXIT = 7  # From a setter to the `__exit__` that called it, through t
 
 def _builtin(dotted: str) -> BuiltinFunctionType | None:
     """None also for the simulator's stand-ins, which end in another of the built-in setters."""
-    if dotted == "_cuda_set_sync_debug_mode" and simulator.is_installed():  # But for this one.
-        from pytest_gpucheck.device.simulator.library import native
-
-        return cast(BuiltinFunctionType, native.set_sync_debug_mode)
     found: Any = torch._C
     for name in dotted.split("."):
         found = getattr(found, name, None)
-    found = getattr(found, "__func__", found)
+    found = sync_debug_setter() if dotted == "_cuda_set_sync_debug_mode" else getattr(found, "__func__", found)
     return found if isinstance(found, BuiltinFunctionType) else None
 
 

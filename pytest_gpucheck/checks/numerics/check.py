@@ -130,13 +130,15 @@ class Numerics(Check):
     def after_phase(self, test: Test, phase: Phase) -> Iterator[Result]:
         if phase == "setup":  # A later repair or inspection may still excuse a birth.
             return
+        goes_on = phase == "call" and not test.item  # A child is asked again and again.
         try:
             if self._watcher:
-                yield from self._watch_results(self._watcher)
+                yield from self._watch_results(self._watcher, goes_on)
             if self._screen and self._screening and self.selected:
                 yield from self._screen.take_results(self._errors())
         finally:
-            self._watcher = self._dump = None
+            if not goes_on:
+                self._watcher = self._dump = None
             if phase == "teardown":
                 self._end_test()
 
@@ -193,15 +195,19 @@ class Numerics(Check):
     def _errors(self) -> list[BaseException]:
         return [call.excinfo.value for call in self.calls if call.excinfo]
 
-    def _watch_results(self, watcher: Watcher) -> Iterator[Result]:
-        watcher.close()
+    def _watch_results(self, watcher: Watcher, goes_on: bool) -> Iterator[Result]:
+        if not goes_on:
+            watcher.close()
         for watch in watcher.watches:
             yield from watch.results()
             yield Count("readings", watch.watchpoint.readings)
             if watch.ini_line and watch.watchpoint.readings:
                 yield Count(watch.ini_line)
+            if goes_on:
+                watch.watchpoint.hits, watch.watchpoint.readings = [], 0
         if self._dump:
             yield Count("dumped", self._dump.written)
+            self._dump.written = 0
         yield from map(Unchecked, sorted(watcher.problems))
 
     def _line_of_test(self, marked_with: Watchpoint | None = None) -> Location:

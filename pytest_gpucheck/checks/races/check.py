@@ -33,7 +33,7 @@ class Races(Check):
     _watcher: Watcher | None = None
 
     def applies_to(self, test: Test) -> bool:
-        if test.item is None:
+        if test.item is None and not self.run.config:
             return self.selected
         return test.runs_code and (
             bool(test.markers(MARKER)) or (self.selected and not self.run[MARKED_ONLY])

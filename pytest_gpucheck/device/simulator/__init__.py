@@ -5,17 +5,11 @@ from __future__ import annotations
 import dataclasses
 import os
 
+from pytest_gpucheck.device import visibility
 from pytest_gpucheck.device.cards import A100, Card
 
-_VISIBLE, _IGNORED = "CUDA_VISIBLE_DEVICES", "GPUCHECK_IGNORED_VISIBLE_DEVICES"
 _description: str | None = None
 _card = A100
-
-
-def stand_in_for_hidden_gpus() -> None:
-    """CI often hides all real GPUs from the whole run. That is the case for simulating, in children too."""
-    if (visible := os.environ.get(_VISIBLE)) is not None and not visible.strip()[:1].isalnum():
-        os.environ[_IGNORED] = visible
 
 
 def install(devices: int, memory_bytes: int = 0, model: Card = A100) -> None:
@@ -25,7 +19,7 @@ def install(devices: int, memory_bytes: int = 0, model: Card = A100) -> None:
         from pytest_gpucheck.instrument.versions import import_torch
 
         torch, visible = import_torch(), devices
-        if _VISIBLE in os.environ and os.environ[_VISIBLE] != os.environ.get(_IGNORED):
+        if visibility.is_chosen():
             visible = min(devices, len(torch.cuda._parse_visible_devices()))
         from pytest_gpucheck.device.simulator.startup import offer_nvidia_smi, start
 

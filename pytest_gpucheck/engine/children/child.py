@@ -10,13 +10,16 @@ import os
 import select
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 from pytest_gpucheck.api.check import CannotStart, Check, Run, Test
 from pytest_gpucheck.api.findings import Result, Unchecked
-from pytest_gpucheck.device import gaps, selection
+from pytest_gpucheck.api.sources import origin_of
+from pytest_gpucheck.device import gaps, selection, visibility
 from pytest_gpucheck.engine.children import journal, launching, names
 from pytest_gpucheck.engine.engine import Engine
 from pytest_gpucheck.instrument.imports import ImportWatcher
@@ -24,7 +27,7 @@ from pytest_gpucheck.instrument.patches import Patches
 from pytest_gpucheck.settings.settings import CHECKS, DEVICE, ENABLED
 
 _POLL_MILLISECONDS = 200  # Findings older than this survive a crash.
-_TEST = Test("child process")
+_EXIT_SECONDS = 15  # The most that our last analysis may add to `os._exit`.
 _STOPPED = "it stopped, since "
 
 
@@ -34,23 +37,39 @@ class _Process:
     folder: Path | None = None  # Where a child forked now would report.
     child: Child | None = None
     awaiting_torch: ImportWatcher | None = None
-    has_resigned = False
+    has_resigned = ends_last = False
     checks_before_handler: frozenset[str] = frozenset()
 
 
-def await_torch(folder: str) -> ImportWatcher | None:
-    """For `sitecustomize`, when something looks for torch."""
-    if _Process.has_resigned or is_left_alone(getattr(sys, "orig_argv", ())):
+def await_torch(folder: str, ends_last: bool = False) -> ImportWatcher | None:
+    """For `sitecustomize`, when something looks for torch. `ends_last`: it will call `end` at exit."""
+    _Process.ends_last |= ends_last
+    if _Process.has_resigned or launching.is_left_alone(getattr(sys, "orig_argv", ())):
         return None
     return _watch_import(Path(folder))
 
 
-def is_left_alone(command: Sequence[str]) -> bool:
-    """Inductor's compile workers, and a pytest that has been told whether to check."""
-    if any("from multiprocessing.forkserver import main" in argument for argument in command):
-        return False  # Recent Pythons add the parent's own arguments to a forkserver's.
-    is_helper = any("torch/_inductor/compile_worker" in argument for argument in command[:2])
-    return is_helper or ENABLED.option in command or "--no-gpucheck" in command
+def start_late(folder: str) -> None:
+    """As `import torch` ends, in case nothing has waited for it."""
+    if not (_Process.has_resigned or _Process.awaiting_torch or _Process.child):
+        if os.environ.get(visibility.VISIBLE) == os.environ.get(visibility.IGNORED):
+            visibility.stand_in_for_hidden_gpus()
+        await_torch(folder)
+        if suspect := os.environ.get(launching.SUSPECT):
+            Path(folder, "strangers", Path(suspect).name).unlink(missing_ok=True)
+
+
+def end() -> None:
+    if _Process.child:
+        _Process.child.end()
+
+
+def is_script() -> bool:
+    """Whether `gpucheck run` has started this very process."""
+    with contextlib.suppress(KeyError, OSError):
+        plan = journal.Plan.read(Path(os.environ[launching.VARIABLE]))
+        return bool(plan.script) and plan.pid == os.getppid()
+    return False
 
 
 def _watch_import(folder: Path) -> ImportWatcher:
@@ -78,6 +97,13 @@ def resign() -> None:
         _Process.child.close()
 
 
+def resume() -> None:
+    """After `resign`, once the process's own checks have ended."""
+    _Process.has_resigned = False
+    if folder := os.environ.get(launching.VARIABLE):
+        await_torch(folder)
+
+
 def watch_forks(started: Iterable[Check]) -> None:
     """Handlers run in the order of registration, and ours must follow those of the checks."""
     if (checks := {check.name for check in started}) - _Process.checks_before_handler:
@@ -85,7 +111,7 @@ def watch_forks(started: Iterable[Check]) -> None:
 
         def handler() -> None:
             if known is _Process.checks_before_handler:  # An earlier one cannot be unregistered.
-                _after_fork()
+                _after_fork(sys._getframe().f_back)
 
         os.register_at_fork(after_in_child=handler)
 
@@ -100,9 +126,11 @@ def descendants_report_to(folder: Path) -> Iterator[None]:
         _Process.folder = outer
 
 
-def _after_fork() -> None:
+def _after_fork(caller: FrameType | None) -> None:
     if not (folder := _Process.folder):
         return
+    if caller and not caller.f_globals.get("__name__", "").startswith(("multiprocessing", "subprocess")):
+        journal.note(folder, "launched", os.getpid(), "a fork")
     _Process.has_resigned = False
     if _Process.child:
         _Process.child.close()
@@ -136,6 +164,16 @@ def _load_class(name: str) -> Any:
     return getattr(importlib.import_module(module), cls)
 
 
+def _interrupts_us(frame: FrameType | None) -> bool:
+    """Whether a signal handler or a finalizer has come in the middle of our code, which may hold a lock."""
+    while frame and (code := frame.f_code).co_name != "_bootstrap":  # Further out lies a fork's parent.
+        only_passes_on = "__tracebackhide__" in code.co_varnames
+        if origin_of(code.co_filename) == "plugin" and not only_passes_on:
+            return True
+        frame = frame.f_back
+    return False
+
+
 class Child:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -146,10 +184,14 @@ class Child:
         self._writer: journal.Writer | None = None
         self._rank: int | None = None
         self._name = ""
-        self._listens = self._has_ended = False
+        self._test = Test("child process")
+        self._listens = self._has_ended = self._is_script = False
 
     def start(self, forked: bool) -> None:
         plan = journal.Plan.read(self._folder)
+        if plan.script and plan.pid == os.getppid():
+            self._test, self._is_script = Test(plan.script), True
+        visibility.inherit()
         if not forked:  # A fork has torch whether it wants it or not, so it counts once it uses the GPU.
             self._open_journal()
         self._patches.enter_context(descendants_report_to(self._folder))
@@ -161,10 +203,10 @@ class Child:
             )
             engine.add(classes)
             _open_device(engine.run, plan)
-            engine.begin_test(_TEST)
+            engine.begin_test(self._test)
             self._engine = engine
             watch_forks(engine.active)
-            self._write(engine.after_phase(_TEST, "setup"))
+            self._write(engine.after_phase(self._test, "setup"))
             self._watch_torch()
         except Exception as error:
             reason = str(error) if isinstance(error, CannotStart) else f"a fault in gpucheck: {error!r}"
@@ -176,7 +218,7 @@ class Child:
             if (engine := self._engine) and not self._has_ended:
                 # Checks that watch the device expect its threads; the others may not.
                 checks = [check for check in engine.active if check.needs_device or not from_listener]
-                self._write(engine.after_phase(_TEST, "call", checks))
+                self._write(engine.after_phase(self._test, "call", checks))
 
     def end(self) -> None:
         if os.getpid() != self._pid:
@@ -185,7 +227,7 @@ class Child:
             self._note_cause(getattr(sys, "last_value", None))
             self.flush()
             if self._engine and not self._has_ended:
-                self._write(self._engine.after_phase(_TEST, "teardown"))
+                self._write(self._engine.after_phase(self._test, "teardown"))
             self._has_ended = True
             if self._writer:
                 self._writer.mark("ended")
@@ -200,13 +242,16 @@ class Child:
             with contextlib.suppress(OSError):
                 os.close(self._writer.bell)
 
+    def _own_name(self) -> str:
+        return names.SCRIPT if self._is_script else names.own_name(self._rank)
+
     def _open_journal(self) -> journal.Writer:
-        self._writer = self._writer or journal.Writer(self._folder, names.own_name(self._rank))
+        self._writer = self._writer or journal.Writer(self._folder, self._own_name())
         return self._writer
 
     def _write(self, results: list[Result]) -> None:
         results = [*results, *map(Unchecked, gaps.take())]
-        name = names.own_name(self._rank)
+        name = self._own_name()
         if results or (self._writer and name != self._name):
             with contextlib.suppress(OSError):
                 self._open_journal().write(name, results)
@@ -218,9 +263,9 @@ class Child:
                 self._write([Unchecked(_STOPPED + gap)])
 
     def _after(self, owner: Any, name: str, action: Callable[..., object]) -> None:
-        def around(original: Any, *args: Any) -> Any:
+        def around(original: Any, *args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
-            result = original(*args)
+            result = original(*args, **kwargs)
             action(*args)
             return result
 
@@ -233,8 +278,18 @@ class Child:
             self._after(torch.cuda, "_lazy_init", self._listen)
         else:
             torch.cuda._lazy_call(self._listen)
+        for name in ("_share_cuda_", "_new_shared_cuda"):
+            self._after(torch.UntypedStorage, name, self._note_sharing)
         if torch.distributed.is_available():
             self._after(torch.distributed.distributed_c10d, "_update_default_pg", self._note_rank)
+
+    def _note_sharing(self, *arguments: Any) -> None:
+        for check in self._engine.active if self._engine else ():
+            if check.needs_device:
+                check.run.not_checked(
+                    check, "it shares a CUDA tensor with another process, which we do not follow"
+                )
+        self._listen()
 
     def _note_rank(self, group: Any) -> None:
         if hasattr(group, "rank"):
@@ -246,10 +301,19 @@ class Child:
         from multiprocessing import connection, process
 
         def leave(original: Any, *args: Any, **kwargs: Any) -> Any:
-            self.end()
+            if not _interrupts_us(sys._getframe(1)):  # If it does, the parent misses the mark, and says so.
+                if original.__name__ == "_exit":
+                    with contextlib.suppress(RuntimeError):
+                        _thread.start_new_thread(exit_anyway, (original, args, kwargs))
+                self.end()
             return original(*args, **kwargs)
 
+        def exit_anyway(original: Any, args: Any, kwargs: Any) -> None:
+            time.sleep(_EXIT_SECONDS)
+            original(*args, **kwargs)
+
         def run(original: Any, *args: Any) -> Any:
+            __tracebackhide__ = True
             try:
                 return original(*args)
             except Exception as error:
@@ -257,12 +321,14 @@ class Child:
                 raise
 
         def send(original: Any, *args: Any, **kwargs: Any) -> Any:
-            if threading.get_ident() == threading.main_thread().ident:
+            is_main = threading.get_ident() == threading.main_thread().ident
+            if is_main and not (self._is_script or _interrupts_us(sys._getframe(1))):
                 self.flush()
             return original(*args, **kwargs)
 
-        atexit.register(self.end)
-        self._patches.callback(atexit.unregister, self.end)
+        if not _Process.ends_last:
+            atexit.register(self.end)
+            self._patches.callback(atexit.unregister, self.end)
         for name in ("_exit", "execv", "execve"):
             self._patches.wrap(os, name, leave)
         self._patches.wrap(process.BaseProcess, "run", run)

@@ -3,7 +3,8 @@
 FOLDER/plan.json       what a child is to check
 FOLDER/children/ID/    a journal for each child that has something to say
 FOLDER/released/PID    the child's pool ended it, in the normal course
-FOLDER/strangers/PID   a link whose text says why a child could not load the plugin
+FOLDER/strangers/ID    a link whose text says why a child could not load the plugin
+FOLDER/launched/PID    a link whose text names a child that may outlive the run
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ import time
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pytest_gpucheck.api.check import DeviceKind
 from pytest_gpucheck.api.files import write_atomically
@@ -33,6 +34,8 @@ class Plan:
     values: dict[str, Any]  # As in `Run.values`.
     device: DeviceKind
     checks: list[str]  # "module:class"
+    pid: int  # Of the process that made the plan.
+    script: str = ""  # If that process is `gpucheck run`: what the report calls its own child.
 
     def write(self, folder: Path) -> None:
         write_atomically(folder / "plan.json", json.dumps(asdict(self)))
@@ -44,19 +47,22 @@ class Plan:
 
 def make_folder() -> Path:
     folder = Path(tempfile.mkdtemp(prefix="gpucheck-"))
-    for name in ("children", "released", "strangers"):
+    for name in ("children", "released", "strangers", "launched"):
         (folder / name).mkdir()
     return folder
 
 
-def note_stranger(folder: Path, pid: int, why: str) -> None:
-    (folder / "strangers" / str(pid)).symlink_to(why)
+def note(folder: Path, kind: Literal["strangers", "launched"], key: object, text: str) -> None:
+    with contextlib.suppress(OSError):  # The run is over.
+        (folder / kind / str(key)).symlink_to(text[:500])
 
 
-def take_strangers(folder: Path) -> Iterator[str]:
-    for link in (folder / "strangers").iterdir():
-        yield os.readlink(link)  # noqa: PTH115  # It is text, not a path.
-        link.unlink()
+def take_notes(folder: Path, kind: Literal["strangers", "launched"]) -> Iterator[tuple[str, str]]:
+    for link in (folder / kind).iterdir():
+        with contextlib.suppress(FileNotFoundError):  # Its child has withdrawn it.
+            text = os.readlink(link)  # noqa: PTH115  # It is text, not a path.
+            link.unlink()
+            yield link.name, text
 
 
 class Writer:

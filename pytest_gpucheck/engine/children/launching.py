@@ -6,14 +6,18 @@ import contextlib
 import os
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from pytest_gpucheck.device import visibility
 from pytest_gpucheck.engine.children import isolated, journal
 from pytest_gpucheck.instrument.patches import Patches
+from pytest_gpucheck.settings.settings import ENABLED
 
 VARIABLE = "GPUCHECK_CHILDREN"
+SUSPECT = "GPUCHECK_SUSPECT"  # Names the note that a child withdraws if we reach it after all.
 _STARTUP = str(Path(__file__).with_name("startup"))
 _PYTHON_PROGRAMS = ("python", "torchrun", "pytest", "accelerate", "deepspeed")
 
@@ -23,8 +27,20 @@ def _other_entries(env: Mapping[Any, Any]) -> list[str]:
     return [entry for entry in path.split(os.pathsep) if entry != _STARTUP] if path else []
 
 
-def _variables(env: Mapping[Any, Any], folder: Path) -> dict[str, str]:
-    return {"PYTHONPATH": os.pathsep.join([_STARTUP, *_other_entries(env)]), VARIABLE: str(folder)}
+def _variables(env: Mapping[Any, Any], folder: Path, command: str = "") -> dict[str, str]:
+    ours = {"PYTHONPATH": os.pathsep.join([_STARTUP, *_other_entries(env)]), VARIABLE: str(folder)}
+    if visibility.IGNORED in env and (visibility.is_chosen(env) or visibility.VISIBLE + "=" in command):
+        ours[visibility.IGNORED] = "nothing"
+    return ours
+
+
+def is_left_alone(command: Sequence[str]) -> bool:
+    """Inductor's compile workers, and a pytest that has been told whether to check."""
+    if any("from multiprocessing.forkserver import main" in argument for argument in command):
+        return False  # Recent Pythons add the parent's own arguments to a forkserver's.
+    is_helper = any("torch/_inductor/compile_worker" in argument for argument in command[:2])
+    is_pytest = any(Path(argument).name in ("pytest", "-mpytest", "py.test") for argument in command)
+    return is_helper or (is_pytest and (ENABLED.option in command or "--no-gpucheck" in command))
 
 
 @contextlib.contextmanager
@@ -60,15 +76,24 @@ def children_report_to(folder: Path) -> Iterator[None]:
         __tracebackhide__ = True
         env = os.environ if kwargs.get("env") is None else kwargs["env"]
         command = args[0] if args else kwargs.get("args")
+        seen = isolated.Command(command, kwargs.get("cwd"))
+        is_ours = (_runs_python(command) or seen.uses_torch()) and not is_left_alone(seen.text.split())
+        ours = _variables(env, folder, seen.text) if isinstance(env, Mapping) else {}
+        if why := seen.why_out_of_reach():
+            ours[SUSPECT] = uuid.uuid4().hex
+            journal.note(folder, "strangers", ours[SUSPECT], why)
         is_plain = isinstance(env, Mapping) and b"PYTHONPATH" not in set(env) and len(args) < 11
-        if is_plain and (VARIABLE in env or _runs_python(command)):
-            ours = _variables(env, folder)
-            if any(env.get(name) != value for name, value in ours.items()):
-                kwargs["env"] = {**env, **ours}
+        if is_plain and (VARIABLE in env or is_ours) and any(env.get(name) != ours[name] for name in ours):
+            kwargs["env"] = {**env, **ours}
         original(process, *args, **kwargs)
-        if why := isolated.why_out_of_reach(command, kwargs.get("cwd")):
-            with contextlib.suppress(OSError):
-                journal.note_stranger(folder, process.pid, why)
+        if is_ours:
+            journal.note(folder, "launched", process.pid, "a child process")
+
+    def start(original: Any, process: Any) -> None:
+        __tracebackhide__ = True
+        original(process)
+        if not process.daemon:
+            journal.note(folder, "launched", process.pid, "a child process")
 
     def spawn(original: Any, *args: Any, **kwargs: Any) -> Any:
         with _environment(_variables(os.environ, folder)):
@@ -83,5 +108,6 @@ def children_report_to(folder: Path) -> Iterator[None]:
     with _environment(_variables(os.environ, folder)), Patches() as patches:
         patches.wrap(subprocess.Popen, "__init__", popen)
         patches.wrap(multiprocessing.util, "spawnv_passfds", spawn)
+        patches.wrap(multiprocessing.process.BaseProcess, "start", start)
         patches.wrap(multiprocessing.process.BaseProcess, "terminate", terminate)
         yield

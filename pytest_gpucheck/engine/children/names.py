@@ -9,6 +9,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+SCRIPT = "the script"  # Of `gpucheck run`.
+
 
 def own_name(rank: int | None) -> str:
     """`rank` is torch.distributed's, if any. The name holds no pid, so that reports repeat."""

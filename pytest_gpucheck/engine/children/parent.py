@@ -13,29 +13,33 @@ from pathlib import Path
 
 from pytest_gpucheck.api.check import Check, Phase, Test
 from pytest_gpucheck.api.findings import Count, Finding, Result, Unchecked
-from pytest_gpucheck.engine.children import child, journal, names
+from pytest_gpucheck.engine.children import child, journal, launching, lingering, names
 from pytest_gpucheck.engine.engine import Engine
 from pytest_gpucheck.policy.results import merged
 from pytest_gpucheck.settings.settings import ENABLED
 
+_STILL_RUNNING = "a child process was still running when the checks ended"
 
-def follow_children(engine: Engine) -> None:
-    """Call it before the device is opened."""
+
+def follow_children(engine: Engine, script: str = "") -> None:
+    """Call it before the device is opened. `script` is as in the plan."""
     if sys.platform == "linux":
-        engine.companions.append(Children(engine))
+        engine.companions.append(Children(engine, script))
         if engine.run[ENABLED]:
             child.resign()
 
 
 class Children:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, script: str) -> None:
+        self._engine, self._script = engine, script
         self._pid = os.getpid()
         self._resources = contextlib.ExitStack()
         self._folder: Path | None = None
         self._planned: list[Check] = []
         self._readers: dict[str, journal.Reader] = {}
         self._problem = ""
+        self._test: Test | None = None  # The latest.
+        self._launched: dict[int, str] = {}  # By pid: the test that started it.
         self._tallied: set[Count] = set()
 
     def start(self) -> None:
@@ -48,26 +52,36 @@ class Children:
 
     def after_phase(self, test: Test, phase: Phase, own: list[Result]) -> list[Result]:
         checks = {check.name: check for check in self._engine.active if check in self._planned}
+        self._test = test
         if self._problem:
             return [Unchecked(self._problem, name, test.nodeid) for name in checks]
         if not self._folder or os.getpid() != self._pid:
             return []
-        try:
-            results = list(self._adopt(self._read(self._folder), test, checks)) if checks else []
-        except (OSError, ValueError) as error:
-            reason = f"the results of child processes could not be read: {error!r}"
-            results = [Unchecked(reason, name, test.nodeid) for name in checks]
+        results = self._collect(self._folder, test, checks)
         if phase == "teardown":
             results += self._tallied.difference(result for result in own if isinstance(result, Count))
+            self._launched = {pid: by for pid, by in self._launched.items() if lingering.is_running(pid)}
         if phase == "teardown" and not self._engine.run[ENABLED]:  # A marker asked, for this test alone.
+            results += self.end()
             self.stop()
         return results
+
+    def end(self) -> list[Result]:
+        """What the children have found since the last test, and which of them we leave at work."""
+        if not (self._folder and self._test) or os.getpid() != self._pid:
+            return []
+        checks = {check.name: check for check in self._planned}
+        for pid in lingering.started_with(f"{launching.VARIABLE}={self._folder}"):
+            self._launched.setdefault(pid, self._test.nodeid)
+        tests = {self._launched[pid] for pid in lingering.still_at_work(self._launched)}
+        left = [Unchecked(_STILL_RUNNING, check, nodeid) for nodeid in tests for check in checks]
+        return [*self._collect(self._folder, self._test, checks), *left]
 
     def stop(self) -> None:
         if os.getpid() != self._pid:  # In a fork, which reports to the same folder.
             return
         self._resources.close()
-        self._folder, self._planned, self._readers = None, [], {}
+        self._folder, self._planned, self._readers, self._launched = None, [], {}, {}
         self._engine.run.shared_folder = None
 
     def _announce(self) -> None:
@@ -77,7 +91,8 @@ class Children:
             for check in engine.checks.values()
             if check.outside_pytest and (check.selected or check in engine.active)
         ]
-        if os.getpid() != self._pid or wanted == self._planned:
+        needs_plan = not self._folder and run.device == "sim"  # Even with no check, a child needs the GPUs.
+        if os.getpid() != self._pid or (wanted == self._planned and not needs_plan):
             return
         classes = [f"{type(check).__module__}:{type(check).__name__}" for check in wanted]
         self._planned = wanted
@@ -90,9 +105,22 @@ class Children:
                 run.shared_folder.mkdir()
                 self._resources.callback(shutil.rmtree, self._folder, ignore_errors=True)
                 self._resources.enter_context(child.descendants_report_to(self._folder))
-            journal.Plan(str(run.root), dict(run.values), run.device, classes).write(self._folder)
+            journal.Plan(str(run.root), dict(run.values), run.device, classes, self._pid, self._script).write(
+                self._folder
+            )
         except OSError as error:
             self._problem = f"child processes cannot report, for want of a temporary folder: {error}"
+
+    def _collect(self, folder: Path, test: Test, checks: dict[str, Check]) -> list[Result]:
+        try:
+            results = list(self._adopt(self._read(folder), test, checks)) if checks else []
+            launched = [int(pid) for pid, _ in journal.take_notes(folder, "launched")]
+        except (OSError, ValueError) as error:
+            reason = f"the results of child processes could not be read: {error!r}"
+            return [Unchecked(reason, name, test.nodeid) for name in checks]
+        for pid in (*launched, *(reader.pid for reader in self._readers.values())):
+            self._launched.setdefault(pid, test.nodeid)
+        return results
 
     def _read(self, folder: Path) -> dict[journal.Reader | None, list[Result]]:
         for path in (folder / "children").iterdir():
@@ -101,7 +129,7 @@ class Children:
         found: dict[journal.Reader | None, list[Result]] = {
             None: [
                 Unchecked(f"a child imported torch, but could not load gpucheck ({why})")
-                for why in journal.take_strangers(folder)
+                for _, why in journal.take_notes(folder, "strangers")
             ]
         }
         silent = journal.ask(self._readers.values())
@@ -131,12 +159,12 @@ class Children:
                 if not isinstance(result, Finding):
                     yield from self._as_own(result, name, test, checks)
         for finding in merged(findings, repeated=True):
-            yield replace(
-                finding,
-                message=f"{finding.message}, in {names.listing(finders[finding.cause])}",
-                details={**finding.details, "processes": finders[finding.cause]},
-                nodeid=test.nodeid,
-            )
+            if (processes := finders[finding.cause]) != [names.SCRIPT]:
+                message = f"{finding.message}, in {names.listing(processes)}"
+                finding = replace(
+                    finding, message=message, details={**finding.details, "processes": processes}
+                )
+            yield replace(finding, nodeid=test.nodeid)
 
     def _as_own(self, result: Result, name: str, test: Test, checks: dict[str, Check]) -> Iterator[Result]:
         if result.check and result.check not in checks:

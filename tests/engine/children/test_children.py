@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 from harness import DEVICES, assert_as_labelled, labelled_tests, run_pytest
 
-from pytest_gpucheck.engine.children.child import is_left_alone
-from pytest_gpucheck.engine.children.isolated import why_out_of_reach
+from pytest_gpucheck.engine.children.isolated import Command
+from pytest_gpucheck.engine.children.launching import is_left_alone
 
 CASES = Path(__file__).with_name("cases")
 LINE = next(
@@ -163,6 +163,8 @@ def test_an_isolated_child_that_uses_torch_is_not_checked(simulated):
         (["python3.12", "-Im", "torch.distributed.run"], "Python was started with -I"),
         ("cd . && PYTHONPATH=src python workers.py", "its command replaces PYTHONPATH"),
         (["env", "PYTHONPATH=src", "torchrun", "missing.py"], "its command replaces PYTHONPATH"),
+        (["env", "-i", "python", "workers.py"], "its command replaces PYTHONPATH"),
+        (["sh", "launch.sh"], "its command replaces PYTHONPATH"),
         ("PYTHONPATH=src:$PYTHONPATH python workers.py", ""),
         (["python", "workers.py", "-I"], ""),
         (["python", "-m", "torch.distributed.run", "-E"], ""),
@@ -171,7 +173,7 @@ def test_an_isolated_child_that_uses_torch_is_not_checked(simulated):
     ],
 )
 def test_commands_that_are_out_of_reach(command, why):
-    assert why_out_of_reach(command, CASES) == why
+    assert Command(command, CASES).why_out_of_reach() == why
 
 
 def test_a_forkserver_that_is_given_its_parents_arguments_is_still_checked():

@@ -19,7 +19,7 @@ class TorchTripwire:
         except Exception as error:
             _leave_note(error)
             return None
-        watcher = await_torch(_FOLDER)
+        watcher = await_torch(_FOLDER, ends_last=True)
         return watcher and watcher.find_spec(name)
 
     def invalidate_caches(self) -> None:
@@ -27,7 +27,7 @@ class TorchTripwire:
 
 
 def _leave_note(error: Exception) -> None:
-    """For `journal.take_strangers`."""
+    """For `journal.take_notes`."""
     import contextlib
     import importlib.util
 
@@ -37,6 +37,23 @@ def _leave_note(error: Exception) -> None:
         note = Path(_FOLDER, "strangers", str(os.getpid()))
         with contextlib.suppress(OSError):
             note.symlink_to(sys.executable + ": " + str(error)[:200])
+
+
+def _end_last() -> None:
+    """Exit handlers run in reverse order, so ours must be the first, long before `import torch`."""
+    was_loaded = "atexit" in sys.modules
+    import atexit
+
+    atexit.register(lambda: getattr(sys.modules.get(_CHILD), "end", int)())
+    if not was_loaded:
+        del sys.modules["atexit"]
+
+
+def _mark_hidden_gpus() -> None:
+    """For `device/visibility.py`, which then sees whether the program has set the variable itself."""
+    visible = os.environb.get(b"CUDA_VISIBLE_DEVICES")
+    if visible is not None and visible == os.environb.get(b"GPUCHECK_IGNORED_VISIBLE_DEVICES"):
+        os.environb[b"CUDA_VISIBLE_DEVICES"] = type("Inherited", (bytes,), {})(visible)
 
 
 def _step_aside() -> None:
@@ -49,8 +66,12 @@ def _step_aside() -> None:
 
 
 _FOLDER = os.environ.get("GPUCHECK_CHILDREN", "")
+_CHILD = "pytest_gpucheck.engine.children.child"
 
 if __name__ == "sitecustomize":
     if _FOLDER:
         sys.meta_path.insert(0, TorchTripwire())  # type: ignore[arg-type]
+        _mark_hidden_gpus()
+        if sys.version_info >= (3, 10):  # noqa: UP036
+            _end_last()
     _step_aside()

@@ -1,0 +1,2 @@
+export PYTHONPATH=.
+"${1:-python}" workers.py race
