@@ -2,22 +2,15 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
-from pytest_gpucheck.settings.settings import Setting, unknown_name
+from pytest_gpucheck.settings.settings import Setting, byte_size, unknown_name
 
-_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 MAX_SIMULATED_DEVICES = 8
 
 
 def _byte_count(text: str | int) -> int | str:
-    if text == "":
-        return text
-    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?)\s*([kmg]?)(?:i?b)?", str(text).strip().lower())
-    if not match or not 1 << 20 <= (size := int(float(match[1]) * _UNITS[match[2]])) <= 1 << 46:
-        raise ValueError(f"'{text}' is not a size from 1 MiB to 64 TiB, such as '2GiB' or '512MiB'.")
-    return size
+    return text if text == "" else byte_size(least=1 << 20)(text)
 
 
 def _model(text: str) -> str:

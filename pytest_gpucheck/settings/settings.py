@@ -137,6 +137,18 @@ def one_of(kind: str, *choices: str) -> Callable[[str], str]:
     return clean
 
 
+def byte_size(least: int) -> Callable[[str | int], int]:
+    def clean(text: str | int) -> int:
+        match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?)\s*([kmg]?)(?:i?b)?", str(text).strip().lower())
+        size = int(float(match[1]) * 1024 ** " kmg".index(match[2] or " ")) if match else 0
+        if not least <= size <= 1 << 46:
+            lowest = f"{least >> 20} MiB" if least >> 20 else f"{least} B"
+            raise ValueError(f"'{text}' is not a size from {lowest} to 64 TiB, such as '2GiB' or '512MiB'.")
+        return size
+
+    return clean
+
+
 def names(value: str | Iterable[str]) -> list[str]:
     """Splits at commas, blanks and line ends, and ignores letter case and comments."""
     lines = value.splitlines() if isinstance(value, str) else value
