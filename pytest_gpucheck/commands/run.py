@@ -5,22 +5,23 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
-import runpy
+import signal
+import subprocess
 import sys
-import threading
 from pathlib import Path
 
-from pytest_gpucheck.api.check import CannotStart
+from pytest_gpucheck.api.check import CannotStart, Run
 from pytest_gpucheck.api.files import BadFile
 from pytest_gpucheck.reporting import github, outputs
 from pytest_gpucheck.settings.settings import BadSetting
 
-_USAGE_ERROR, _INTERRUPTED = 2, 130
+_INTERRUPTED = 130
+_PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--checks", metavar="LIST", help="Names, or changes to the default such as '+numerics'."
+        "--checks", metavar="LIST", help="Names, or changes to the default such as '+NAME,-NAME'."
     )
     parser.add_argument("--device", metavar="DEVICE", help="auto, cuda, sim or none.")
     parser.add_argument("--baseline", metavar="PATH", help="Findings in this file do not fail.")
@@ -37,43 +38,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     from pytest_gpucheck.engine import standalone
+    from pytest_gpucheck.policy.policy import baseline_path
 
-    reports = outputs.values_of(arguments)
-    verdict, status, process = standalone.Verdict(), 0, os.getpid()
+    reports, verdict = outputs.values_of(arguments), standalone.Verdict()
     with contextlib.ExitStack() as stack:
         try:
             command = _command(arguments)
-            root, values = standalone.read_settings(Path.cwd(), _given(arguments))
-            engine = stack.enter_context(standalone.running_engine(root, values))
+            run = Run(*standalone.read_settings(Path.cwd(), _given(arguments)))
+            outputs.refuse_bad_paths(reports, [baseline_path(run), Path(command[0])])
+            outputs.remove_earlier(reports)
+            name = command[0] if arguments.module else run.sources.relative(Path(command[0]).resolve())
+            engine = stack.enter_context(standalone.running_engine(run, script=name))
             policy = engine.policy(arguments.update_baseline)
             policy.read_baseline()
-            outputs.refuse_bad_paths(reports, [policy.baseline_path, Path(command[0])])
         except (BadSetting, BadFile, CannotStart) as error:
-            print(f"gpucheck: {str(error).replace('--gpucheck-', '--')}", file=sys.stderr)
-            return _USAGE_ERROR
-        outputs.remove_earlier(reports)
-        script = Path(command[0]).resolve()
-        name = command[0] if arguments.module else engine.run.sources.relative(script)
-        try:
-            with standalone.judged(engine, policy, name, verdict, command[1:]):
-                status = _execute(command, arguments.module)
-                raise KeyboardInterrupt if status == _INTERRUPTED else SystemExit(status)
-        except SystemExit:
-            pass
-        except KeyboardInterrupt:
-            status = _INTERRUPTED
-    if os.getpid() != process:  # A forked child has reached the script's end.
-        return status
-    verdict.problems += outputs.write_all(verdict.results, reports, root)
-    sys.stdout.flush()
+            raise BadSetting(str(error).replace("--gpucheck-", "--")) from None
+        stack.enter_context(contextlib.suppress(SystemExit, KeyboardInterrupt))
+        status = _INTERRUPTED
+        with standalone.judged(engine, policy, name, verdict, command[1:]):
+            status = _execute(["-m", *command] if arguments.module else command)
+            raise KeyboardInterrupt if status == _INTERRUPTED else SystemExit(status)
+    verdict.problems += outputs.write_all(verdict.results, reports, run.root)
     print(f"\n{' gpucheck ':=^80}\n{verdict.text('script')}", file=sys.stderr)
     if arguments.gpucheck_annotations:
-        github.print_commands(verdict.results, root)
+        github.print_commands(verdict.results, run.root)
     return status or int(verdict.failed)
 
 
 def _command(arguments: argparse.Namespace) -> list[str]:
-
     command: list[str] = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     if not command:
         raise BadSetting("name the script to run, as in: gpucheck run train.py --epochs 1")
@@ -84,7 +76,6 @@ def _command(arguments: argparse.Namespace) -> list[str]:
 
 
 def _given(arguments: argparse.Namespace) -> dict[str, object]:
-
     given: dict[str, object] = {}
     for override in arguments.overrides:
         key, equals, value = override.partition("=")
@@ -97,30 +88,23 @@ def _given(arguments: argparse.Namespace) -> dict[str, object]:
     }
 
 
-def _execute(command: list[str], is_module: bool) -> int:
-    """As the interpreter would. Returns the exit status."""
-    sys.argv, script = list(command), Path(command[0])
-    sys.path[0] = str(Path.cwd() if is_module else script.resolve().parent)
-    status = 0
-    try:
-        if is_module:
-            runpy.run_module(command[0], run_name="__main__", alter_sys=True)
-        else:  # An absolute path, since the script may change the working directory.
-            runpy.run_path(str(script.absolute()), run_name="__main__")
-    except SystemExit as stop:
-        if stop.code is None or isinstance(stop.code, int):
-            status = stop.code or 0
-        else:
-            print(stop.code, file=sys.stderr)
-            status = 1
-    except BaseException as error:
-        frames = error.__traceback__
-        while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
-            frames = frames.tb_next
-        sys.excepthook(type(error), error.with_traceback(frames), frames)
-        if isinstance(error, KeyboardInterrupt):
-            return _INTERRUPTED
-        status = 1
-    # Waits for the script's threads as the interpreter does, which first tells thread pools to stop.
-    getattr(threading, "_shutdown", lambda: None)()
-    return status
+def _execute(command: list[str]) -> int:
+    """The script is a checked child. Returns its exit status as a shell would."""
+    options = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    with subprocess.Popen([sys.executable, *options, *command], close_fds=False) as script:
+
+        def pass_on(number: int, _: object) -> None:
+            if number != signal.SIGINT or not _is_in_foreground():  # Ctrl-C reaches the script by itself.
+                script.send_signal(number)
+
+        before = {number: signal.signal(number, pass_on) for number in _PASSED_ON}
+        status = script.wait()
+    for number, handler in before.items():
+        signal.signal(number, handler)
+    return 128 - status if status < 0 else status
+
+
+def _is_in_foreground() -> bool:
+    with contextlib.suppress(OSError), Path("/dev/tty").open() as terminal:
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False

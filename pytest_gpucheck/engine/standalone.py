@@ -33,10 +33,10 @@ from pytest_gpucheck.settings.settings import (
 
 
 @contextlib.contextmanager
-def running_engine(root: Path, values: Mapping[str, Any]) -> Iterator[Engine]:
-    """The device and the selected built-in checks, started. `values` are as in `Run.values`."""
-    engine = Engine(Run(root, values))
-    follow_children(engine)
+def running_engine(run: Run, script: str = "") -> Iterator[Engine]:
+    """The device and the selected built-in checks, started. `script` names the child that is to be checked."""
+    engine = Engine(run)
+    follow_children(engine, script)
     try:
         engine.add(registry.check_classes())
         needed = any(check.needs_device for check in engine.selected)
@@ -169,7 +169,7 @@ def checking(*, fail: bool = True, **settings: Any) -> Iterator[Report]:
         try:
             root, values = read_settings(Path.cwd(), settings)
             if not (nested := bool(Engine.running)):
-                engine = stack.enter_context(running_engine(root, values))
+                engine = stack.enter_context(running_engine(Run(root, values)))
                 policy = engine.policy()
                 policy.read_baseline()
         except (BadSetting, BadFile) as error:
