@@ -15,6 +15,7 @@ from pytest_gpucheck.api.files import BadFile
 from pytest_gpucheck.api.findings import Deferred, Finding, Result, Unchecked
 from pytest_gpucheck.device import gaps, selection
 from pytest_gpucheck.engine import registry
+from pytest_gpucheck.engine.children import child
 from pytest_gpucheck.engine.children.parent import follow_children
 from pytest_gpucheck.engine.engine import Engine
 from pytest_gpucheck.policy.policy import Judge, Policy
@@ -57,7 +58,7 @@ def watching(engine: Engine, nodeid: str) -> Iterator[list[Result]]:
         yield results
     finally:
         results += engine.after_phase(test, "call")
-        results += engine.after_phase(test, "teardown")
+        results += engine.after_phase(test, "teardown") + engine.end_companions()
         checks = [check for check in engine.selected if check.needs_device] or engine.selected
         results += [Unchecked(reason, check.name, nodeid) for reason in gaps.take() for check in checks]
 
@@ -66,8 +67,8 @@ def read_settings(folder: Path, given: Mapping[str, Any]) -> tuple[Path, dict[st
     """The root directory and the settings of the project around `folder`; `given` overrides them, by key."""
     known = {setting.key: setting for setting in registry.settings_of_checking()}
     root, values, _ = read_project(folder, known.values(), fallback=folder)
-    only_for_tests = [f"-{check.name}" for check in registry.check_classes() if not check.outside_pytest]
-    checks = values.get(CHECKS.key, CHECKS.default) + only_for_tests
+    checks = values.get(CHECKS.key, CHECKS.default)
+    named: set[str] = set()
     for name, value in given.items():
         key = "gpucheck_" + normal_key(name).removeprefix("gpucheck_")
         if key not in known:
@@ -75,9 +76,15 @@ def read_settings(folder: Path, given: Mapping[str, Any]) -> tuple[Path, dict[st
             raise BadSetting(unknown_name("setting", key.removeprefix("gpucheck_"), short))
         values[key] = known[key].parse(value, folder, name)
         if key == CHECKS.key:
+            named = {entry.lstrip("+") for entry in values[key]}
             checks = checks + values[key] if all(entry[0] in "+-" for entry in values[key]) else values[key]
         _refuse_unknown_names(Run(root, {key: values[key]}))
-    return root, {**values, CHECKS.key: checks, ENABLED.key: True}
+    for_tests = {check.name for check in registry.check_classes() if not check.outside_pytest} - named
+    return root, {
+        **values,
+        CHECKS.key: checks + [f"-{name}" for name in sorted(for_tests)],
+        ENABLED.key: True,
+    }
 
 
 def _refuse_unknown_names(run: Run) -> None:
@@ -127,6 +134,11 @@ def judged(
         if os.getpid() == process:  # A forked child leaves through here too.
             found += engine.finish([work for work in found if isinstance(work, Deferred)], interrupted)
             checks = [check.name for check in engine.active]
+            for check in engine.selected:
+                if not check.outside_pytest:
+                    found.append(
+                        Unchecked(f"the {check.name} check runs only under pytest", check.name, name)
+                    )
             if not finished:
                 found += [Unchecked("it stopped before its end", check, name) for check in checks]
             device = selection.describe_device(engine.run)
@@ -141,6 +153,8 @@ def judged(
             results.unused = []  # The project's suppressions are there for its tests too.
             if engine.run[STRICT] and results.unchecked:
                 verdict.problems.append("strict is set, and something went unchecked")
+            elif engine.run[STRICT] and not checks:
+                verdict.problems.append("strict is set, and no check is selected")
 
 
 @dataclass
@@ -153,7 +167,9 @@ class Report:
 
 
 class ChecksFailed(AssertionError):
-    """The block under `checking` has an error. The message is the whole report."""
+    """The block under `checking` has an error. The message is the report's text."""
+
+    report: Report
 
 
 @contextlib.contextmanager
@@ -168,7 +184,11 @@ def checking(*, fail: bool = True, **settings: Any) -> Iterator[Report]:
     with contextlib.ExitStack() as stack:
         try:
             root, values = read_settings(Path.cwd(), settings)
-            if not (nested := bool(Engine.running)):
+            for idle in [one for one in Engine.running if not (one.run[ENABLED] or one.active)]:
+                idle.stop()  # A marker started its checks for an earlier test, and the next will again.
+            if not (nested := bool(Engine.running) or child.is_script()):
+                if child.is_awaited():
+                    stack.callback(child.resume)
                 engine = stack.enter_context(running_engine(Run(root, values)))
                 policy = engine.policy()
                 policy.read_baseline()
@@ -195,4 +215,6 @@ def checking(*, fail: bool = True, **settings: Any) -> Iterator[Report]:
             if not raising and (results.findings or results.unchecked):
                 print(verdict.text("block"), file=sys.stderr)
         if raising:
-            raise ChecksFailed("\n" + verdict.text("block"))
+            failure = ChecksFailed("\n" + verdict.text("block"))
+            failure.report = report
+            raise failure

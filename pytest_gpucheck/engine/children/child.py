@@ -97,6 +97,11 @@ def resign() -> None:
         _Process.child.close()
 
 
+def is_awaited() -> bool:
+    """Whether another process's checks expect to hear from this one."""
+    return launching.VARIABLE in os.environ and not _Process.has_resigned
+
+
 def resume() -> None:
     """After `resign`, once the process's own checks have ended."""
     _Process.has_resigned = False
