@@ -91,13 +91,19 @@ def _given(arguments: argparse.Namespace) -> dict[str, object]:
 def _execute(command: list[str]) -> int:
     """The script is a checked child. Returns its exit status as a shell would."""
     options = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    heard = [number for number in _PASSED_ON if signal.getsignal(number) != signal.SIG_IGN]  # As under nohup.
+    early: list[int] = []
+    before = {number: signal.signal(number, lambda number, _: early.append(number)) for number in heard}
     with subprocess.Popen([sys.executable, *options, *command], close_fds=False) as script:
 
-        def pass_on(number: int, _: object) -> None:
+        def pass_on(number: int, _: object = None) -> None:
             if number != signal.SIGINT or not _is_in_foreground():  # Ctrl-C reaches the script by itself.
                 script.send_signal(number)
 
-        before = {number: signal.signal(number, pass_on) for number in _PASSED_ON}
+        for number in before:
+            signal.signal(number, pass_on)
+        for number in early:
+            script.send_signal(number)
         status = script.wait()
     for number, handler in before.items():
         signal.signal(number, handler)

@@ -35,7 +35,7 @@ from pytest_gpucheck.settings.settings import (
 
 @contextlib.contextmanager
 def running_engine(run: Run, script: str = "") -> Iterator[Engine]:
-    """The device and the selected built-in checks, started. `script` names the child that is to be checked."""
+    """The device and the selected built-in checks, started. `script` names the child to check."""
     engine = Engine(run)
     follow_children(engine, script)
     try:

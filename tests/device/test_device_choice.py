@@ -13,7 +13,7 @@ def count_in_child(**env):
 def test_it():
     assert os.environ["CUDA_VISIBLE_DEVICES"] == ""
     assert torch.cuda.device_count() == count_in_child() == 2
-    assert count_in_child(CUDA_VISIBLE_DEVICES="-1") == 0
+    assert count_in_child(CUDA_VISIBLE_DEVICES="") == 0
 """
 FORKS = """
 import os, torch
@@ -29,8 +29,15 @@ def test_it():
 
 
 def test_hiding_all_real_gpus_brings_the_simulator(tmp_path):
+    """Also in a child, though no selected check runs there, unless the test hides them again."""
     (tmp_path / "test_it.py").write_text(HIDDEN)
-    outcome = run_pytest(tmp_path, "--gpucheck", "--gpucheck-strict", env={"CUDA_VISIBLE_DEVICES": ""})
+    outcome = run_pytest(
+        tmp_path,
+        "--gpucheck",
+        "--gpucheck-strict",
+        "--gpucheck-checks=context",
+        env={"CUDA_VISIBLE_DEVICES": ""},
+    )
     assert outcome.exit_code == 0
 
 

@@ -57,6 +57,9 @@ def test_script_with_a_race_fails_until_it_is_in_the_baseline(project):
         ("import sys; sys.exit('no data')", 1, "no data\n"),
         ("raise KeyboardInterrupt", 130, "KeyboardInterrupt\n"),
         ("1 / 0", 1, 'Traceback (most recent call last):\n  File "{folder}/train.py", line 1'),
+        ("import sys; sys.stdout.close()", 0, ""),
+        ("import os; os._exit(0)", 0, ""),
+        ("import os, time; os.kill(os.getpid(), 15); time.sleep(600)", 143, ""),
         ("import os\nif os.fork(): os.wait()", 0, ""),
     ],
 )
@@ -94,7 +97,7 @@ try:
     with checking(device="sim"):
         race()
 except ChecksFailed as error:
-    seen["raises"] = "work.py:7" in str(error)
+    seen["raises"] = "work.py:7" in str(error) and error.report.findings[0].rule == "stream-race"
 
 race()  # Outside any block.
 with checking(device="sim") as report:
@@ -136,3 +139,88 @@ def test_context_manager(project):
         "misspelt": True,
     }
     assert done.stderr.count("7 | return ones.sum().item()") == 3
+
+
+LATE = """
+import atexit, multiprocessing, pathlib, pickle
+
+class Config: pass
+
+@atexit.register  # Before torch is imported.
+def save():
+    pathlib.Path("checkpoint").write_bytes(pickle.dumps(Config()))
+    race()
+
+from pytest_gpucheck import checking
+with checking() as report:
+    import torch
+    from work import race
+assert "already running" in report.unchecked[0].reason
+
+ours, theirs = multiprocessing.Pipe()
+ours.send("A message does not end the watchpoints.")
+torch.nn.ReLU()(torch.ones(2))
+"""
+
+
+def test_script_is_checked_to_its_very_end(project):
+    project.write("train.py", LATE)
+    options = ("--device=sim", "--checks=+numerics", "-owatch=output:* max_gt param=0", "--json=report.json")
+    assert project.gpucheck("run", *options, "train.py").returncode == 1
+    report = project.read_json("report.json")
+    assert [(f["rule"], f["path"]) for f in report["findings"]] == [
+        ("watchpoint", "train.py"),
+        ("stream-race", "work.py"),
+    ]
+    assert report["findings"][1]["message"].endswith("may still be writing") and report["unchecked"] == []
+    assert (project.folder / "checkpoint").exists()
+
+
+def test_a_signal_reaches_the_script(project):
+    project.write(
+        "train.py",
+        """
+        import os, signal, sys, time
+
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
+        os.kill(os.getppid(), signal.SIGTERM)
+        time.sleep(600)
+        """,
+    )
+    assert project.gpucheck(*NO_TORCH, "train.py").returncode == 7
+
+
+@pytest.mark.parametrize(
+    ("option", "said"),
+    [
+        ("--checks=context", "the context check runs only under pytest"),
+        ("--checks=-all", "no check is selected"),
+    ],
+)
+def test_strict_run_does_not_pass_having_checked_nothing(project, option, said):
+    project.write("train.py", "pass")
+    done = project.gpucheck("run", "--strict", "--device=none", option, "train.py")
+    assert done.returncode == 1 and said in done.stderr
+
+
+def test_block_is_checked_between_marked_tests(project):
+    project.write(
+        "test_blocks.py",
+        """
+        import pytest
+        from pytest_gpucheck import checking
+        from work import race
+
+        @pytest.mark.no_race
+        def test_marked(): pass
+
+        def test_block():
+            with checking(fail=False, device="sim") as report:
+                race()
+            assert [finding.rule for finding in report.findings] == ["stream-race"]
+
+        @pytest.mark.no_race
+        def test_marked_again(): pass
+        """,
+    )
+    assert list(project.pytest().outcomes.values()) == ["passed"] * 3

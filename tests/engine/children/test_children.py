@@ -1,4 +1,5 @@
 import sys
+from importlib.metadata import entry_points
 from pathlib import Path
 
 import pytest
@@ -180,3 +181,20 @@ def test_a_forkserver_that_is_given_its_parents_arguments_is_still_checked():
     serve = "import sys; from multiprocessing.forkserver import main; main(7, 8, [], sys_argv=sys.argv[1:])"
     assert not is_left_alone(["python", "-c", serve, "pytest", "--gpucheck"])
     assert is_left_alone(["python", "-m", "pytest", "--gpucheck"])
+
+
+def test_the_child_of_a_launch_script_is_reached_through_torchs_entry_point(simulated):
+    if "gpucheck" in entry_points(group="torch.backends").names:
+        assert_race(simulated, "test_launch_script", "in child python workers.py")
+        assert simulated.unchecked("test_launch_script") == []
+    else:  # The package was installed before it had one.
+        assert "replaces PYTHONPATH" in simulated.unchecked("test_launch_script")[0]
+
+
+def test_a_child_can_exit_from_a_signal_handler_that_interrupts_us(simulated):
+    assert simulated.outcomes["test_simulated.py::test_exit_from_a_signal_handler"] == "passed"
+    assert KILLED in simulated.unchecked("test_exit_from_a_signal_handler")[0]
+
+
+def test_a_tensor_that_two_processes_share_is_not_checked(simulated):
+    assert "shares a CUDA tensor" in simulated.unchecked("test_shared_tensor")[0]

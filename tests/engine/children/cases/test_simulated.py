@@ -94,3 +94,30 @@ def test_killed_after_the_parent_used_the_gpu():
 
 def test_isolated():
     subprocess.run([sys.executable, "-I", "-c", "if False: import torch"], check=True)
+
+
+def test_launch_script():
+    subprocess.run(["sh", "launch.sh", sys.executable], check=True)
+
+
+def exit_in_the_middle_of_our_code():
+    import signal
+
+    from pytest_gpucheck.device.feed import feed
+
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    workers.no_race()
+    with feed.tap.drained():  # As when the signal comes while the events are analysed.
+        feed.attempt(signal.raise_signal, signal.SIGTERM)
+
+
+def test_exit_from_a_signal_handler():
+    run(exit_in_the_middle_of_our_code)
+
+
+def send_a_tensor():
+    multiprocessing.reduction.ForkingPickler.dumps(torch.ones(2, device="cuda"))
+
+
+def test_shared_tensor():
+    run(send_a_tensor)
