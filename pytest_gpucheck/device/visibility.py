@@ -42,5 +42,5 @@ def is_chosen(env: Mapping[Any, Any] = os.environ) -> bool:
 
 def inherit() -> None:
     """In a child. Our `sitecustomize` has marked the value, as far as it can without importing us."""
-    if os.supports_bytes_environ and type(os.environb.get(VISIBLE.encode(), b"")) is not bytes:
+    if type(vars(os.environ)["_data"].get(VISIBLE.encode(), b"")) is not bytes:
         os.environ[VISIBLE] = _InheritedText(os.environ[VISIBLE])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import ctypes
 import functools
@@ -17,6 +16,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from pytest_gpucheck.instrument import exits
 from pytest_gpucheck.api.check import CannotStart
 from pytest_gpucheck.api.findings import Location
 from pytest_gpucheck.api.sources import Sources
@@ -78,7 +78,7 @@ class Tap:
             if not self.native.start():
                 raise CannotStart(SANITIZER_IS_ON)
             unobserved.adjust_depth = self.native.hide
-            atexit.register(self._stop)  # Callbacks read Python's frames, so they must end before it does.
+            exits.register(self._stop)  # Callbacks read Python's frames, so they must end before it does.
         self._users += 1
         if operators and not self.sees_operators:
             self.native.see_operators()
@@ -90,7 +90,7 @@ class Tap:
         self._users = max(self._users - 1, 0)
 
     def _stop(self) -> None:
-        atexit.unregister(self._stop)
+        exits.unregister(self._stop)
         self.native.stop_log()
         self.native.stop()
         self.sees_operators = False

@@ -20,6 +20,7 @@ from pytest_gpucheck.api.check import CannotStart, Check, Run, Test
 from pytest_gpucheck.api.findings import Result, Unchecked
 from pytest_gpucheck.api.sources import origin_of
 from pytest_gpucheck.device import gaps, selection, visibility
+from pytest_gpucheck.instrument import exits
 from pytest_gpucheck.engine.children import journal, launching, names
 from pytest_gpucheck.engine.engine import Engine
 from pytest_gpucheck.instrument.imports import ImportWatcher
@@ -43,7 +44,9 @@ class _Process:
 
 def await_torch(folder: str, ends_last: bool = False) -> ImportWatcher | None:
     """For `sitecustomize`, when something looks for torch. `ends_last`: it will call `end` at exit."""
-    _Process.ends_last |= ends_last
+    if ends_last:
+        _Process.ends_last = True
+        exits.put_off()
     if _Process.has_resigned or launching.is_left_alone(getattr(sys, "orig_argv", ())):
         return None
     return _watch_import(Path(folder))
@@ -62,6 +65,7 @@ def start_late(folder: str) -> None:
 def end() -> None:
     if _Process.child:
         _Process.child.end()
+    exits.run()
 
 
 def is_script() -> bool:

@@ -111,7 +111,7 @@ def test_other_children_behave_as_without_us(simulated):
 
 def test_a_gap_that_the_child_catches_counts(simulated):
     assert (
-        "child ForkProcess: gpucheck's simulated GPU does not support sparse"
+        "child ForkProcess: gpucheck's simulated GPU does not support TunableOp"
         in simulated.unchecked("test_gap")[0]
     )
 

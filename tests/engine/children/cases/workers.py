@@ -60,11 +60,11 @@ def race_in_a_grandchild():
 
 def catch_a_gap():
     with contextlib.suppress(NotImplementedError):
-        torch.ones(2, 2, device="cuda").to_sparse()
+        torch.cuda.tunable.enable()
 
 
 def meet_a_gap():
-    torch.ones(2, 2, device="cuda").to_sparse()
+    torch.cuda.tunable.enable()
 
 
 def make_a_nan():
