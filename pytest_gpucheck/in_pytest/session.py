@@ -17,17 +17,17 @@ from pytest_gpucheck.api.check import CannotStart, Check, Run
 from pytest_gpucheck.api.files import BadFile
 from pytest_gpucheck.api.in_pytest import HOST, usage_errors
 from pytest_gpucheck.device import selection, visibility
-from pytest_gpucheck.in_pytest.outside import BEFORE, Outside
-from pytest_gpucheck.instrument.imports import ImportWatcher
 from pytest_gpucheck.engine import registry
 from pytest_gpucheck.engine.children.parent import follow_children
 from pytest_gpucheck.engine.engine import Engine
 from pytest_gpucheck.in_pytest.controller import Controller
 from pytest_gpucheck.in_pytest.options import all_settings
+from pytest_gpucheck.in_pytest.outside import BEFORE, Outside
 from pytest_gpucheck.in_pytest.real_gpu import RealGpuTests
 from pytest_gpucheck.in_pytest.runner import Runner
 from pytest_gpucheck.in_pytest.survey import WORKER_KEY, Surveyor
 from pytest_gpucheck.instrument import build
+from pytest_gpucheck.instrument.imports import ImportWatcher
 from pytest_gpucheck.policy.options import IGNORE, SEVERITY
 from pytest_gpucheck.policy.policy import Policy, baseline_path
 from pytest_gpucheck.reporting import outputs

@@ -79,7 +79,9 @@ class Surveyor:
         run = self.engine.run
         comments = suppressions.comments_in(run.root, self._project_files()) if run[ENABLED] else []
         rules = list(self.engine.rules.values())
-        return Survey(describe_device(run), self._narrowed, rules, comments, self._of_collection, self._outside.close())
+        return Survey(
+            describe_device(run), self._narrowed, rules, comments, self._of_collection, self._outside.close()
+        )
 
     def _project_files(self) -> list[str]:
         """Those that were collected or imported: of any other, this run says nothing."""

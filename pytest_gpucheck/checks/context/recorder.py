@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from types import BuiltinFunctionType, FrameType
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -31,7 +31,9 @@ def _builtin(dotted: str) -> BuiltinFunctionType | None:
     found: Any = torch._C
     for name in dotted.split("."):
         found = getattr(found, name, None)
-    found = sync_debug_setter() if dotted == "_cuda_set_sync_debug_mode" else getattr(found, "__func__", found)
+    found = (
+        sync_debug_setter() if dotted == "_cuda_set_sync_debug_mode" else getattr(found, "__func__", found)
+    )
     return found if isinstance(found, BuiltinFunctionType) else None
 
 

@@ -16,13 +16,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from pytest_gpucheck.instrument import exits
 from pytest_gpucheck.api.check import CannotStart
 from pytest_gpucheck.api.findings import Location
 from pytest_gpucheck.api.sources import Sources
 from pytest_gpucheck.device import unobserved
 from pytest_gpucheck.device.events import HOST, ROW, Event, Layout, Operator, Part, Stream
 from pytest_gpucheck.device.tap import native, self_test
+from pytest_gpucheck.instrument import exits
 
 SANITIZER_IS_ON = (
     "PyTorch's CUDA sanitizer is on, and a process has room for only one of us. "

@@ -20,9 +20,9 @@ from pytest_gpucheck.api.check import CannotStart, Check, Run, Test
 from pytest_gpucheck.api.findings import Result, Unchecked
 from pytest_gpucheck.api.sources import origin_of
 from pytest_gpucheck.device import gaps, selection, visibility
-from pytest_gpucheck.instrument import exits
 from pytest_gpucheck.engine.children import journal, launching, names
 from pytest_gpucheck.engine.engine import Engine
+from pytest_gpucheck.instrument import exits
 from pytest_gpucheck.instrument.imports import ImportWatcher
 from pytest_gpucheck.instrument.patches import Patches
 from pytest_gpucheck.settings.settings import CHECKS, DEVICE, ENABLED
