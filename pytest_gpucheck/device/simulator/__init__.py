@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 
 from pytest_gpucheck.device import visibility
 from pytest_gpucheck.device.cards import A100, Card
-from pytest_gpucheck.instrument import exits
 
 _description: str | None = None
 _card = A100
@@ -26,10 +24,6 @@ def install(devices: int, memory_bytes: int = 0, model: Card = A100) -> None:
 
         _card = dataclasses.replace(model, total_memory=memory_bytes or model.total_memory)
         _description = start(visible, _card)
-        from pytest_gpucheck.device.simulator.library import native
-
-        exits.unregister(native.drain_autograd_threads)
-        exits.register(native.drain_autograd_threads)
         offer_nvidia_smi(devices, _card)  # Like the real one, it lists hidden GPUs too.
 
 

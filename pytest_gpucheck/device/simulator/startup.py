@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 from types import ModuleType
 
@@ -31,6 +30,7 @@ from pytest_gpucheck.device.simulator import (
 from pytest_gpucheck.device.simulator.extensions import building, loading
 from pytest_gpucheck.device.simulator.library import native
 from pytest_gpucheck.device.simulator.patching import cuda
+from pytest_gpucheck.instrument import exits
 from pytest_gpucheck.instrument.build import cache_folder
 from pytest_gpucheck.instrument.imports import ImportWatcher
 
@@ -65,7 +65,7 @@ def start(devices: int, card: Card) -> str:
         ).start()
     except Exception as error:
         raise CannotStart(f"it does not work with torch {torch.__version__} ({error!r}).") from error
-    atexit.register(native.drain_autograd_threads)
+    exits.register(native.drain_autograd_threads)
     memory_bytes = card.total_memory
     size = f"{memory_bytes / (1 << 30):g} GiB" if memory_bytes >= 1 << 30 else f"{memory_bytes >> 20} MiB"
     gpus = f"{devices} simulated GPU{'s' * (devices != 1)}"
