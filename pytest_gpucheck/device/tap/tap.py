@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import gc
 import os
 import sys
 import threading
@@ -22,7 +21,7 @@ from pytest_gpucheck.api.sources import Sources
 from pytest_gpucheck.device import unobserved
 from pytest_gpucheck.device.events import HOST, ROW, Event, Layout, Operator, Part, Stream
 from pytest_gpucheck.device.tap import native, self_test
-from pytest_gpucheck.instrument import exits
+from pytest_gpucheck.instrument import collector, exits
 
 SANITIZER_IS_ON = (
     "PyTorch's CUDA sanitizer is on, and a process has room for only one of us. "
@@ -63,7 +62,6 @@ class Tap:
         self.sees_operators = False
         self._consume: Callable[[bytes], None] | None = None
         self._on_full = native.Callback(self._drain_in_background)
-        self._gc_thresholds: tuple[int, ...] = ()  # The program's, while we have changed them.
         self.layouts_in_use: Callable[[], Iterable[int]] = tuple  # Any other may be forgotten after a drain.
         self._draining = threading.Lock()
         self._devices: list[int] = []
@@ -98,7 +96,6 @@ class Tap:
 
     def _forget_parent(self) -> None:
         self._users, self._consume, self._draining = 0, None, threading.Lock()
-        self._resume_gc()
 
     def use_simulator(self) -> None:
         """Its memory is the host's, so from now on the tap reads the indices of indexed operators."""
@@ -130,22 +127,11 @@ class Tap:
             pass
 
     def _drain_in_background(self) -> None:
-        """A collection that started on this thread would run the program's finalizers here."""
-        was_enabled = gc.isenabled()
-        gc.disable()  # Only for a moment, since programs look at this switch far more than at thresholds.
-        self._gc_thresholds = gc.get_threshold()
-        gc.set_threshold(0)
-        if was_enabled:
-            gc.enable()
+        collector.hold_off()
         try:
             self.drain()
         finally:
-            self._resume_gc()
-
-    def _resume_gc(self) -> None:
-        thresholds, self._gc_thresholds = self._gc_thresholds, ()
-        if thresholds and not gc.get_threshold()[0]:
-            gc.set_threshold(thresholds[0])
+            collector.let_go()
 
     @contextlib.contextmanager
     def drained(self) -> Iterator[None]:

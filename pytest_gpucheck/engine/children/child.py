@@ -22,7 +22,7 @@ from pytest_gpucheck.api.sources import origin_of
 from pytest_gpucheck.device import gaps, selection, visibility
 from pytest_gpucheck.engine.children import journal, launching, names
 from pytest_gpucheck.engine.engine import Engine
-from pytest_gpucheck.instrument import exits
+from pytest_gpucheck.instrument import collector, exits
 from pytest_gpucheck.instrument.imports import ImportWatcher
 from pytest_gpucheck.instrument.patches import Patches
 from pytest_gpucheck.settings.settings import CHECKS, DEVICE, ENABLED
@@ -362,5 +362,9 @@ class Child:
         with contextlib.suppress(OSError):
             while not self._has_ended:
                 bell.poll(_POLL_MILLISECONDS)
-                with writer.answering():
-                    self.flush(from_listener=True)
+                collector.hold_off()
+                try:
+                    with writer.answering():
+                        self.flush(from_listener=True)
+                finally:
+                    collector.let_go()
