@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fnmatch
+import json
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pytest_gpucheck.api.check import Check, Phase, Run, Test
+from pytest_gpucheck.api.files import BadFile, read_versioned, write_atomically
 from pytest_gpucheck.api.findings import Deferred, Result, Rule, Unchecked
 from pytest_gpucheck.api.probes import Probe, require
 from pytest_gpucheck.api.wording import counted
@@ -22,8 +24,6 @@ if TYPE_CHECKING:
     from pytest_gpucheck.checks.guards.graphs import Graph
     from pytest_gpucheck.checks.guards.once import Claim
     from pytest_gpucheck.checks.guards.watch import ClaimWatch
-
-_CACHE_KEY = "gpucheck/guards"
 
 
 class GuardsCheck(Check):
@@ -85,16 +85,14 @@ class GuardsCheck(Check):
             from pytest_gpucheck.checks.guards.finish import prove_all
             from pytest_gpucheck.checks.guards.proving.verdicts import Verdicts
 
-            cache = getattr(self.run.config, "cache", None)
-            verdicts = Verdicts(
-                cache and cache.get(_CACHE_KEY, None), self.run[SECONDS], self.run[TOTAL_SECONDS]
-            )
+            verdicts = Verdicts(self._load_verdicts(), self.run[SECONDS], self.run[TOTAL_SECONDS])
             try:
                 yield from prove_all(deferred, verdicts, self.run.sources)
             finally:
                 verdicts.close()
-                if cache:
-                    cache.set(_CACHE_KEY, verdicts.to_store())
+                with contextlib.suppress(OSError):
+                    if path := self._cache_file():
+                        write_atomically(path, json.dumps({"version": 1, "stored": verdicts.to_store()}))
 
     def summarize(self, counts: Mapping[str, int]) -> str:
         number, parts = Counter(counts), []
@@ -113,6 +111,16 @@ class GuardsCheck(Check):
 
     def probes(self) -> Iterator[Probe]:
         yield Probe("Z3 proves and refutes", _try_z3, "Run: pip install --force-reinstall z3-solver")
+
+    def _cache_file(self) -> Path | None:
+        cache = getattr(self.run.config, "cache", None)
+        return cache.mkdir("gpucheck") / "guards.json" if cache else None
+
+    def _load_verdicts(self) -> object:
+        """A file that is missing, damaged or too large only costs the proofs again."""
+        with contextlib.suppress(BadFile, OSError):
+            return (path := self._cache_file()) and read_versioned(path, "cache", 1).get("stored")
+        return None
 
     def _compiled(self, graph: Graph) -> None:
         from pytest_gpucheck.checks.guards.watch import soundness_work
