@@ -66,8 +66,8 @@ def test_a_replay_is_not_passed_as_clean(outcome):
 def test_a_triton_kernel_is_not_passed_as_clean_if_it_leaves_nan(outcome):
     if outcome.outcomes["test_unscreened.py::test_kernel[0]"] == "skipped":
         pytest.skip("needs Triton")
-    assert "left NaN or Inf" in outcome.unchecked("test_kernel[0]")[0]
-    assert outcome.unchecked("test_kernel[1]") == []
+    assert [finding["rule"] for finding in outcome.findings("test_kernel[0]")] == ["nan"]
+    assert outcome.findings("test_kernel[1]") == outcome.unchecked("test_kernel[1]") == []
 
 
 def test_a_loop_is_one_finding_with_a_count(outcome):
