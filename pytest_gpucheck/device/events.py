@@ -56,7 +56,8 @@ class Event(NamedTuple):
     subject: int = 0  # The block, CUDA event or device.
     tick: int = 0  # The position in the program. All accesses of one operator share it.
     op: int = 0
-    arguments: int = 0  # A bit per argument that is this tensor; none for a result.
+    # A bit per argument that is this tensor; none for a result. In ALLOCATE and FREE, the MemPool or 0.
+    arguments: int = 0
     origin: int = 0  # The site that allocated the block.
     thread: int = 0
 
@@ -65,6 +66,7 @@ class Event(NamedTuple):
 Row = tuple[int, ...]
 ROW: Final = struct.Struct("iiqiiqqiiii")
 KIND, LAYOUT, START, STREAM, SITE, SUBJECT, TICK = range(7)
+POOL: Final = Event._fields.index("arguments")
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING, Any, Final
 
 from pytest_gpucheck.instrument.headers import c_enum_of, header
 
 if TYPE_CHECKING:
-    from contextlib import ExitStack
+    from torch import Tensor, UntypedStorage
 
     from pytest_gpucheck.device.feed import Feed
 
 # An operator with more undefined operands than this is not tried out, which would take several copies.
 MAX_TRIAL_BYTES: Final = 256 << 20
+
+_shadow: Any = None  # The simulator's module, while it follows them.
 
 
 class Birth(enum.IntEnum):
@@ -58,15 +62,30 @@ def as_header() -> str:
     return header("simulator::shadow", c_enum_of(Birth), c_enum_of(Use), limit)
 
 
-def follow(feed: Feed) -> ExitStack:
-    """Until the result is closed. Memory that is allocated already counts as defined."""
-    from pytest_gpucheck.device.simulator import shadow_hooks
+@contextlib.contextmanager
+def following(feed: Feed) -> Iterator[None]:
+    """Memory that is allocated already counts as defined."""
+    global _shadow
+    from pytest_gpucheck.device.simulator import shadow, shadow_hooks
 
-    return shadow_hooks.install(feed)
+    with shadow_hooks.install(feed):
+        _shadow = shadow
+        try:
+            yield
+        finally:
+            _shadow = None
+
+
+def exist() -> bool:
+    return bool(_shadow and _shadow.has_any())
+
+
+def written_unseen(written: Tensor | UntypedStorage) -> None:
+    """Code that we cannot see may write these bytes, so they count as defined."""
+    if _shadow:
+        _shadow.define([written])
 
 
 def take_uses() -> list[UndefinedUse]:
     """Those since the last call."""
-    from pytest_gpucheck.device.simulator import shadow
-
-    return shadow.take_uses()
+    return _shadow.take_uses() if _shadow else []

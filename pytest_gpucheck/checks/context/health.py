@@ -14,8 +14,7 @@ import torch
 
 from pytest_gpucheck.checks.context.changes import Site
 from pytest_gpucheck.checks.context.recorder import site_of
-from pytest_gpucheck.instrument.dynamo import never_compiled
-from pytest_gpucheck.instrument.patches import Patches
+from pytest_gpucheck.device import graph_calls
 
 _C: Any = torch._C
 _CUDA_ERROR = re.compile(r"CUDA error|CUDA driver error|CUBLAS_STATUS|CUDNN_STATUS|cuDNN error|graph capture")
@@ -48,10 +47,8 @@ class Health:
         self._unheard = unheard
         self._captures: list[Capture] = []
 
-    def follow_captures(self, patches: Patches) -> None:
-        for graph_class in filter(None, (torch.cuda.CUDAGraph, getattr(torch.accelerator, "Graph", None))):
-            for name in vars(graph_class).keys() & {"capture_begin", "capture_end", "capture_end_pre"}:
-                patches.wrap(graph_class, name, _followed_by(self._ended if "end" in name else self._began))
+    def follow_captures(self, until: contextlib.ExitStack) -> None:
+        until.enter_context(graph_calls.following(began=self._began, ended=self._ended))
 
     def open_captures(self) -> list[Capture]:
         self._captures = [capture for capture in self._captures if self._is_open(capture)]
@@ -131,19 +128,3 @@ class Health:
 
 def _set_stream(stream: tuple[int, int, int]) -> None:
     _C._cuda_setStream(stream_id=stream[0], device_index=stream[1], device_type=stream[2])
-
-
-def _followed_by(after: Callable[[Any, bool], None]) -> Callable[..., Any]:
-    def followed(method: Any, graph: Any, *arguments: Any, **named: Any) -> Any:
-        __tracebackhide__ = True
-        worked = False
-        try:
-            result = method(graph, *arguments, **named)
-            worked = True
-            return result
-        finally:
-            with contextlib.suppress(RuntimeError):
-                after(graph, worked)
-
-    never_compiled(after.__func__, callees=True)  # type: ignore[attr-defined]
-    return followed

@@ -1,4 +1,4 @@
-"""The user's lines for the tap's sites."""
+"""The user's words for the tap's numbers."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from pytest_gpucheck.api.findings import Location
 from pytest_gpucheck.api.sources import Sources
+from pytest_gpucheck.device.events import Layout
 
 if TYPE_CHECKING:
     from pytest_gpucheck.device.tap import Tap
@@ -17,6 +18,7 @@ class Places:
     tap: Tap
     sources: Sources
     test: Location
+    is_simulated: bool
 
     def stack(self, site: int) -> tuple[Location, ...]:
         return tuple(dict.fromkeys(self.tap.stack(site, self.sources)))  # Nested wrappers repeat a line.
@@ -27,3 +29,10 @@ class Places:
     def blamed(self, site: int) -> Location:
         """A thread may have no Python frames."""
         return self.line(site) or self.test
+
+    def operator(self, op: int) -> str:
+        return self.tap.operator(op).name
+
+    def tensor(self, layout: Layout) -> str:
+        place = f"on cuda:{layout.device}" if layout.device >= 0 else "in pinned memory"
+        return f"{layout.dtype}{list(layout.sizes)} {place}" + " (simulated)" * self.is_simulated

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from pytest_gpucheck.api.findings import Evidence, Finding, Location, Unchecked
 from pytest_gpucheck.checks.memory.places import Places
+from pytest_gpucheck.device.events import EXPLAINING
 from pytest_gpucheck.device.undefined import MAX_TRIAL_BYTES, Birth, UndefinedUse, Use
 
-_EXPLAINING = 1
 _OPERATORS = {"aten::_local_scalar_dense": "item() or a conversion", "aten::equal": "torch.equal()"}
 # What the line does, and the title of its stack.
 _USES = {
@@ -45,7 +45,7 @@ _BIRTHS = {
 def results(uses: Iterable[UndefinedUse], places: Places) -> Iterator[Finding | Unchecked]:
     findings: dict[tuple[str, str, str], Finding] = {}
     for use in sorted(uses, key=lambda use: use.use):  # Printing makes uses of several kinds on one line.
-        if use.site == _EXPLAINING:
+        if use.site == EXPLAINING:
             continue
         if use.use == Use.FAULT:
             yield Unchecked(f"a fault in gpucheck's memory check, not in the test: {use.operator}")

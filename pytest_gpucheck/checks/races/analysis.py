@@ -13,6 +13,7 @@ from pytest_gpucheck.checks.races import captures
 from pytest_gpucheck.checks.races.detector import Detector
 from pytest_gpucheck.checks.races.race import Doubt, Race
 from pytest_gpucheck.device.events import FREE, HOST, KIND, ROW, Row
+from pytest_gpucheck.device.graphs import Graph
 
 if TYPE_CHECKING:
     from pytest_gpucheck.device.tap import Tap
@@ -34,7 +35,7 @@ class Analysis:
         self.streams: set[int] = set()  # Those that used memory, and HOST if it used pinned memory.
         self._problems: set[str] = set()
         self._backlog = bytearray()
-        self._captures: dict[int, captures.Capture] = {}
+        self._captures: dict[Graph, captures.Capture] = {}
         self._taken = Results([], [], [])  # They are being worded.
 
     @functools.cached_property
@@ -79,26 +80,26 @@ class Analysis:
 
     # CUDA graphs. The tap must have been drained.
 
-    def begin_capture(self, key: int, stream: int) -> None:
+    def begin_capture(self, graph: Graph, stream: int) -> None:
         self._catch_up()
-        self._captures[key] = captures.Capture(stream, Detector(self.tap.layout))
+        self._captures[graph] = captures.Capture(graph, stream, Detector(self.tap.layout))
 
-    def end_capture(self, key: int) -> captures.Graph | None:
-        capture = self._captures.pop(key, None)
+    def end_capture(self, graph: Graph) -> captures.Recording | None:
+        capture = self._captures.pop(graph, None)
         return capture.finish(functools.cache(self._as_replayed)) if capture else None
 
-    def replay(self, graph: captures.Graph, stream: int, site: int) -> None:
-        parts, races, doubts = self.tap.replayed_parts, graph.races, graph.doubts
-        if parts and graph.rows:
+    def replay(self, graph: Graph, recording: captures.Recording, stream: int, site: int) -> None:
+        parts, races, doubts = self.tap.replayed_parts, recording.races, recording.doubts
+        if parts and recording.rows:
             branches = Detector(self.tap.layout)
             branches.clocks.know_streams(self.tap.stream_devices())
-            branches.feed(captures.with_parts(graph.rows, parts))
+            branches.feed(captures.with_parts(recording.rows, parts))
             races, doubts = branches.races, list(branches.doubts.values())
         for key, race in races.items():
             self._detector.races.setdefault(key, dataclasses.replace(race))
         for doubt in doubts:
             self._detector.doubts.setdefault((doubt.earlier.site, doubt.later.site), doubt)
-        rows = captures.replay(graph, parts, stream, site, self.tap.now(), self.tap.now())
+        rows = captures.replay(graph, recording, parts, stream, site, self.tap.now)
         self.consume(b"".join([ROW.pack(*row) for row in rows]))
 
     def _as_replayed(self, op: int) -> int:

@@ -17,6 +17,7 @@ from pytest_gpucheck.device.events import (
     HOST,
     KIND,
     LAYOUT,
+    POOL,
     READ_SOME,
     SITE,
     START,
@@ -41,6 +42,7 @@ _SURROUNDINGS = 400
 _TICK = operator.itemgetter(TICK)
 _PARTLY, _UNSEEN = (READ_SOME, WRITE_SOME), (UNSEEN_READ, UNSEEN)
 _CROWD = 4  # With more streams than this, a block gets an index, and its histories are pruned.
+Cache = int | tuple[int, int]  # Who can get a freed block: its stream, and if it has one its MemPool.
 
 
 class Detector:
@@ -52,10 +54,10 @@ class Detector:
         self.blind_spots: set[int] = set()  # Each is an operator's number.
         self._shape = functools.lru_cache(maxsize=1 << 16)(lambda layout: Shape.of(layout_of(layout)))
         self._blocks: dict[int, Block] = {}
-        self._last_freed: dict[int, tuple[Row, Row]] = {}
+        self._last_freed: dict[Cache, tuple[Row, Row]] = {}
         self._kept_for: tuple[int, ...] = ()
         # By owner: the blocks freed while another stream may use them, the latest use per pair of lines.
-        self._endangered: dict[int, dict[Row, tuple[Row, Row, tuple[int, ...]]]] = {}
+        self._endangered: dict[Cache, dict[Row, tuple[Row, Row, tuple[int, ...]]]] = {}
         self._waits: dict[tuple[int, int | None], tuple[Row, Row | None]] = {}  # By waiter and source.
         self._recent: list[Row] = []
         self._new_races: list[Race] = []
@@ -91,10 +93,11 @@ class Detector:
                     if len(history) > MAX_VIEWS:
                         self._forget_oldest(block, history)
             elif kind == ALLOCATE:
-                if endangered and stream in endangered:
-                    self._check_reuse(row)
-                if stream in last_freed:
-                    blocks[row[SUBJECT]] = Block(last_freed[stream])
+                cache = (stream, row[POOL]) if row[POOL] else stream
+                if endangered and cache in endangered:
+                    self._check_reuse(row, cache)
+                if cache in last_freed:
+                    blocks[row[SUBJECT]] = Block(last_freed[cache])
             elif kind == FREE:
                 self._free(row)
             elif kind <= events.FORGET_EVENT:
@@ -245,20 +248,21 @@ class Detector:
         if len(uses) > 1:
             uses.sort(key=_TICK)
             uses = list({(use[STREAM], use[KIND] in _UNSEEN): use for use in uses}.values())
+        cache = (owner, row[POOL]) if row[POOL] else owner
         for use in uses:
             stream = use[STREAM]
             if stream == owner:
-                last = self._last_freed.get(owner)
+                last = self._last_freed.get(cache)
                 if last is None or last[0][TICK] < use[TICK]:
-                    self._last_freed[owner] = use, row
+                    self._last_freed[cache] = use, row
             # The allocator waits for all that a recorded stream has queued by now, its waits included.
             elif not any(self._is_ordered(use, waiter) for waiter in (owner, *kept_for)):
-                endangered, lines = self._endangered.setdefault(owner, {}), (stream, row[SITE], use[SITE])
+                endangered, lines = self._endangered.setdefault(cache, {}), (stream, row[SITE], use[SITE])
                 if lines not in endangered or endangered[lines][0][TICK] < use[TICK]:
                     endangered[lines] = use, row, kept_for
 
-    def _check_reuse(self, allocation: Row) -> None:
-        for use, free, kept_for in self._endangered.pop(allocation[STREAM]).values():
+    def _check_reuse(self, allocation: Row, cache: Cache) -> None:
+        for use, free, kept_for in self._endangered.pop(cache).values():
             if not self._is_ordered(use, allocation[STREAM]):
                 self._report("reuse-race", use, allocation, free, kept_for)
 

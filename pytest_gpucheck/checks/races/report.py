@@ -101,5 +101,6 @@ def _plain(access: Event, names: Names) -> dict[str, Any]:
         "arguments": names.arguments(access),
         "stream": names.stream(access.stream),
         "tensor": names.tensor(access),
-        "bytes": list(_bounds(access, names)),
+        # In a pool that graphs share, `start` is an address.
+        "bytes": list(_bounds(access if access.subject > 0 else access._replace(start=0), names)),
     }

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator
-from typing import Any
 
 from pytest_gpucheck.api.check import Check, Test
 from pytest_gpucheck.api.findings import Finding, Unchecked
 from pytest_gpucheck.checks.races import report
 from pytest_gpucheck.checks.races.analysis import Analysis
-from pytest_gpucheck.checks.races.captures import Graph
+from pytest_gpucheck.checks.races.captures import Recording
 from pytest_gpucheck.checks.races.names import Names
 from pytest_gpucheck.checks.races.options import WATCH_NUMPY
 from pytest_gpucheck.device.feed import subscribe
+from pytest_gpucheck.device.graphs import Graph
 from pytest_gpucheck.device.observer import Observer
 
 
@@ -24,7 +24,7 @@ class Watcher(Observer):
         self.subscription = subscribe(check, self)
         self._tap = self.subscription.tap
         self._analysis = Analysis(self._tap)
-        self._graphs: weakref.WeakKeyDictionary[Any, Graph] = weakref.WeakKeyDictionary()
+        self._graphs: weakref.WeakKeyDictionary[Graph, Recording] = weakref.WeakKeyDictionary()
 
     def begin(self) -> None:
         self._analysis = Analysis(self._tap)
@@ -41,15 +41,15 @@ class Watcher(Observer):
         for graph in list(self._graphs.values()):
             yield from graph.layouts()
 
-    def capture(self, graph: object, stream: int, begins: bool) -> None:
+    def capture(self, graph: Graph, stream: int, begins: bool) -> None:
         if begins:
-            self._analysis.begin_capture(id(graph), stream)
-        elif captured := self._analysis.end_capture(id(graph)):
+            self._analysis.begin_capture(graph, stream)
+        elif captured := self._analysis.end_capture(graph):
             self._graphs[graph] = captured
 
-    def replay(self, graph: object, stream: int, site: int) -> None:
-        if graph in self._graphs:
-            self._analysis.replay(self._graphs[graph], stream, site)
+    def replay(self, graph: Graph | None, stream: int, site: int) -> None:
+        if graph and graph in self._graphs:
+            self._analysis.replay(graph, self._graphs[graph], stream, site)
         else:
             self._analysis.note("a CUDA graph was replayed whose capture no checked test had seen")
 

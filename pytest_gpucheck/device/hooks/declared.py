@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from pytest_gpucheck.api import declare
+from pytest_gpucheck.device import undefined
 from pytest_gpucheck.device.events import READ, WRITE
 from pytest_gpucheck.device.feed import Feed
 from pytest_gpucheck.device.observer import Observer
@@ -21,6 +22,8 @@ def install(feed: Feed, patches: Patches) -> None:
 
     def touch(name: str, reads: Sequence[torch.Tensor], writes: Sequence[torch.Tensor]) -> None:
         op = tap.operator_id(" ".join(name.split()), "reads", "writes")
+        for tensor in writes:
+            undefined.written_unseen(tensor)
         for argument, (kind, tensors) in enumerate([(READ, reads), (WRITE, writes)]):
             for tensor in tensors:
                 if tensor.is_cuda:

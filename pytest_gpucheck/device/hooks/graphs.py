@@ -1,57 +1,111 @@
-"""Tells the observers when a CUDA graph is captured and replayed.
-
-What torch itself launches in these calls, to keep a graph's random numbers fresh, is hidden.
-"""
+"""Tells the observers when a CUDA graph is captured and replayed, and the tap which pool is in use."""
 
 from __future__ import annotations
 
+import itertools
+import sys
+import traceback
 import weakref
 from typing import Any
 
 import torch
 
+from pytest_gpucheck.device import graph_calls
 from pytest_gpucheck.device.feed import Feed
+from pytest_gpucheck.device.graphs import Graph, Pool
 from pytest_gpucheck.device.observer import Observer
-from pytest_gpucheck.device.unobserved import unobserved
 from pytest_gpucheck.instrument.patches import Patches
 
 SERVES = (Observer.rows, Observer.capture, Observer.replay)
 
 
+def _is_called_by_inductor() -> bool:
+    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe()))
+    return "torch._inductor.cudagraph_trees" in callers
+
+
+class _Graphs:
+    """The keys are torch's graphs."""
+
+    def __init__(self, feed: Feed) -> None:
+        self._feed, self._tap = feed, feed.tap
+        self._known: weakref.WeakKeyDictionary[Any, Graph] = weakref.WeakKeyDictionary()
+        self._began: weakref.WeakKeyDictionary[Any, int] = (
+            weakref.WeakKeyDictionary()
+        )  # A tick, until it ends.
+        self._pools: weakref.WeakValueDictionary[tuple[int, int], Pool] = weakref.WeakValueDictionary()
+        self._pool_numbers = itertools.count(1)
+        self.external: weakref.WeakSet[torch.cuda.Event] = weakref.WeakSet()
+
+    def began(self, graph: Any, worked: bool) -> None:
+        if worked:
+            self.reset(graph, worked)
+            self._feed.attempt(self._begin, graph)
+
+    def ended(self, graph: Any, worked: bool) -> None:
+        """A capture that fails is over too."""
+        if graph in self._began:
+            self._tap.native.end_capture(self._began.pop(graph))
+            self._feed.attempt(self._end, graph, worked)
+
+    def replayed(self, graph: Any, worked: bool) -> None:
+        if worked:
+            self._feed.attempt(self._replay, self._known.get(graph))
+        self._tap.native.forget_replayed()
+
+    def reset(self, graph: Any, worked: bool) -> None:
+        self.ended(graph, False)
+        self._known.pop(graph, None)
+
+    def _external_events(self) -> set[int]:
+        return {event.cuda_event for event in self.external}
+
+    def _begin(self, graph: Any) -> None:
+        site, device = self._tap.native.current_site(), torch.cuda.current_device()
+        known = Graph(
+            site, device, self._tap.native.begin_capture(), _is_called_by_inductor(), self._external_events
+        )
+        self._known[graph], self._began[graph] = known, self._tap.now()
+        self._feed.tell(Observer.capture, known, self._tap.current_stream(), True)
+
+    def _end(self, graph: Any, worked: bool) -> None:
+        known = self._known[graph]
+        if worked:
+            known.pool = self._pools.setdefault(tuple(graph.pool()), Pool(next(self._pool_numbers)))
+            known.pool.graphs.add(known)
+        self._feed.tell(Observer.capture, known, self._tap.current_stream(), False)
+
+    def _replay(self, known: Graph | None) -> None:
+        """It runs on the current stream of the graph's own device."""
+        stream = self._tap.stream_id(torch.cuda.current_stream(known.device if known else None))
+        self._feed.tell(Observer.replay, known, stream, self._tap.native.current_site())
+
+
 def install(feed: Feed, patches: Patches) -> None:
-    tap = feed.tap
-    began: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+    graphs = _Graphs(feed)
+    patches.enter_context(
+        graph_calls.following(
+            began=graphs.began, ended=graphs.ended, replayed=graphs.replayed, reset=graphs.reset
+        )
+    )
 
-    def begun(graph: Any) -> None:
-        feed.tell(Observer.capture, graph, tap.current_stream(), True)
-        began[graph] = tap.now()
+    def new_event(original: Any, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        event = original(*args, **kwargs)
+        if kwargs.get("external", any(args[4:5])):
+            graphs.external.add(event)
+        return event
 
-    def ended(graph: Any) -> None:
-        if graph in began:
-            tap.native.disown_blocks(began.pop(graph))
-            feed.tell(Observer.capture, graph, tap.current_stream(), False)
+    def enter_pool(original: Any, device: int, pool: tuple[int, int]) -> None:
+        __tracebackhide__ = True
+        original(device, pool)
+        feed.tap.native.enter_pool(device, pool[1])
 
-    def replayed(graph: Any) -> None:
-        feed.tell(Observer.replay, graph, tap.current_stream(), tap.native.current_site())
+    def leave_pool(original: Any, device: int, pool: tuple[int, int]) -> None:
+        __tracebackhide__ = True
+        feed.tap.native.leave_pool(device, pool[1])
+        original(device, pool)
 
-    def capture_begin(original: Any, graph: Any, *args: Any, **kwargs: Any) -> None:
-        with unobserved():
-            original(graph, *args, **kwargs)
-        feed.attempt(begun, graph)
-
-    def capture_end(original: Any, graph: Any) -> None:
-        try:
-            with unobserved():
-                original(graph)
-        finally:  # A capture that fails is over too.
-            feed.attempt(ended, graph)
-
-    def replay(original: Any, graph: Any) -> None:
-        tap.native.forget_replayed()
-        with unobserved():
-            original(graph)
-        feed.attempt(replayed, graph)
-
-    for cls in filter(None, (torch.cuda.CUDAGraph, getattr(torch.accelerator, "Graph", None))):
-        for around in (capture_begin, capture_end, replay):
-            patches.wrap(cls, around.__name__, around)
+    patches.wrap(torch.cuda.Event, "__new__", new_event)
+    patches.wrap(torch.cuda.memory, "_cuda_beginAllocateCurrentThreadToPool", enter_pool)
+    patches.wrap(torch.cuda.memory, "_cuda_endAllocateToPool", leave_pool)

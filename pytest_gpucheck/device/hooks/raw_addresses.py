@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from pytest_gpucheck.device import undefined
 from pytest_gpucheck.device.events import UNSEEN
 from pytest_gpucheck.device.feed import Feed
 from pytest_gpucheck.device.hooks.address_uses import is_handed_on
@@ -32,9 +33,18 @@ def _is_foreign(caller: FrameType) -> bool:
 def install(feed: Feed, patches: Patches) -> None:
     tap = feed.tap
 
+    def expose(owner: torch.Tensor | torch.UntypedStorage) -> None:
+        """An address reaches all of its storage."""
+        if undefined.exist():
+            with torch._C.DisableTorchFunction():
+                undefined.written_unseen(
+                    owner.untyped_storage() if isinstance(owner, torch.Tensor) else owner
+                )
+
     def taken(owner: torch.Tensor | torch.UntypedStorage, address: int, caller: FrameType) -> None:
         if not (tap.native.is_watched(address) and is_handed_on(caller, "data_ptr")):
             return
+        expose(owner)
         op = tap.operator_id("data_ptr()", "self")
         if isinstance(owner, torch.Tensor):
             tap.touch(UNSEEN, op, 0, owner)
@@ -55,6 +65,7 @@ def install(feed: Feed, patches: Patches) -> None:
         data_ptr._torchdynamo_inline = original  # type: ignore[attr-defined]
 
     def exported(tensor: torch.Tensor, how: str) -> None:
+        expose(tensor)
         tap.touch(UNSEEN, tap.operator_id(how, "self"), 0, tensor, exports=True)
 
     def dlpack(original: Any, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:

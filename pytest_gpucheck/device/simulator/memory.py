@@ -62,7 +62,7 @@ def _resize_storage(self: Any, size: int) -> Any:
 def _raw_allocate(size: int, stream: int) -> int:
     with cuda.stream(cuda.ExternalStream(stream)):
         storage = _allocate(size, "cuda")
-    shadow.define_storage(storage)  # Whoever asks for a bare address writes unseen.
+    shadow.define([storage])  # Whoever asks for a bare address writes unseen.
     _raw_blocks[storage.data_ptr()] = storage
     return storage.data_ptr()
 

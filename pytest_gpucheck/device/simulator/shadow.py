@@ -30,13 +30,9 @@ _report_parameter = c_function("shadow_report_parameter", None, c_void_p, c_char
 _take = c_function("shadow_take", c_bool, POINTER(_Report))
 
 
-def define(tensors: Iterable[torch.Tensor]) -> None:
-    for tensor in tensors if has_any() else ():
-        _define_tensor(tensor._cdata)
-
-
-def define_storage(storage: torch.UntypedStorage) -> None:
-    _define_storage(storage._cdata)
+def define(written: Iterable[torch.Tensor | torch.UntypedStorage]) -> None:
+    for one in written if has_any() else ():
+        (_define_tensor if isinstance(one, torch.Tensor) else _define_storage)(one._cdata)
 
 
 def count_undefined(tensor: torch.Tensor) -> int:

@@ -74,7 +74,7 @@ def install(feed: Feed) -> contextlib.ExitStack:
             feed.attempt(steps.end, optimizer)
 
     with contextlib.ExitStack() as stack:
-        patches = stack.enter_context(Patches([]))
+        patches = stack.enter_context(Patches())
         tap = feed.tap.native
         shadow.start(*(ctypes.cast(one, ctypes.c_void_p) for one in (tap.current_site, tap.is_hidden)))
         patches.callback(shadow.stop)

@@ -38,6 +38,22 @@ int64_t span_of(const Layout& layout) {
   return *std::max_element(layout.begin() + runs, layout.end()) + reach(part + 1, runs);
 }
 
+bool has_byte(const Layout& layout, int64_t offset) {
+  size_t part = LAYOUT_SIZES + 2 * layout[LAYOUT_RANK];
+  if (part != layout.size()) {
+    for (size_t i = part + 1 + 2 * layout[part]; i < layout.size(); i += 2)
+      if (layout[i] <= offset && offset < layout[i + 1]) return true;
+    return false;
+  }
+  c10::SmallVector<std::pair<int64_t, int64_t>, 6> steps;
+  for (size_t i = LAYOUT_SIZES; i < part; i += 2)
+    if (layout[i + 1]) steps.emplace_back(layout[i + 1], layout[i]);
+  std::sort(steps.rbegin(), steps.rend());
+  if (offset < 0) return false;
+  for (auto [stride, size] : steps) offset -= std::min(offset / stride, size - 1) * stride;
+  return offset < layout[LAYOUT_ITEM];
+}
+
 int layout_id(const Layout& layout) {
   if (auto found = ids.find(bytes_of(layout)); found != ids.end()) return found->second;
   auto& numbers = layouts[++last_id];

@@ -13,6 +13,8 @@ constexpr size_t LAYOUT_DEVICE = 0, LAYOUT_ITEM = 2, LAYOUT_RANK = 3, LAYOUT_SIZ
 
 // From the first byte to the end of the last.
 int64_t span_of(const Layout& layout);
+// It can miss a byte where dimensions overlap, and in a part whose runs repeat.
+bool has_byte(const Layout& layout, int64_t offset);
 
 // Both under the lock. A number is never given to another layout.
 int layout_id(const Layout& layout);

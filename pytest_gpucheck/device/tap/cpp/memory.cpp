@@ -22,7 +22,9 @@ struct Block {
   std::vector<int> kept_for{};
   // For pinned blocks and those of an opaque allocator, which are not traced. A strong reference would move the free.
   std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> storage{};
+  int pool = 0;  // The MemPool that it came from, if any.
   bool is_logged = false;
+  bool is_followed = false;  // A graph uses it, so its free matters even between tests.
   // A kernel's accesses are declared just before or after its addresses are taken, on the same stream.
   bool was_declared = false;
   int64_t unseen_since = 0;
@@ -35,12 +37,17 @@ auto& device_blocks = *new Blocks;
 auto& pinned_blocks = *new Blocks;
 std::atomic<bool> any_pinned{false};
 int64_t block_count = 0;
+auto& freed_blocks = *new std::vector<int64_t>;  // Of those that are followed: each one's number, and the site.
+bool follows_opaque = false;
+std::atomic<int> open_captures{0};
+thread_local std::vector<std::pair<int, int>> entered_pools;  // A device and a MemPool.
 
 Blocks::iterator release(Blocks& blocks, Blocks::iterator entry, int site, int thread) {
   const Block& block = entry->second;
+  if (block.is_followed) freed_blocks.insert(freed_blocks.end(), {block.id, site});
   if (block.is_logged) {
-    Row row{.start = int64_t(entry->first), .site = site, .subject = block.id, .tick = next_tick(), .origin = block.origin,
-            .thread = thread};
+    Row row{.start = int64_t(entry->first), .site = site, .subject = block.id, .tick = next_tick(),
+            .arguments = block.pool, .origin = block.origin, .thread = thread};
     auto log = [&](Kind kind, int stream) { row.kind = kind, row.stream = stream, append(row); };
     for (int stream : block.kept_for) log(KEEP_FOR, stream);
     log(FREE, block.storage ? HOST : block.state.owner);
@@ -53,13 +60,17 @@ bool has_ended(const Blocks::value_type& entry) {
   return storage && (storage->expired() || uintptr_t(storage->_unsafe_get_target()->data()) != entry.first);
 }
 
-// Call it before adding a block that is not traced.
 void release_ended(Blocks& blocks) {
+  for (auto entry = blocks.begin(); entry != blocks.end();)
+    entry = has_ended(*entry) ? release(blocks, entry, 0, 0) : std::next(entry);
+}
+
+// Call it before adding a block that is not traced.
+void make_room(Blocks& blocks) {
   static size_t sweep_at[2] = {64, 64};
   size_t& limit = sweep_at[&blocks == &pinned_blocks];
   if (blocks.size() < limit) return;
-  for (auto entry = blocks.begin(); entry != blocks.end();)
-    entry = has_ended(*entry) ? release(blocks, entry, 0, 0) : std::next(entry);
+  release_ended(blocks);
   limit = 64 + 2 * blocks.size();
 }
 
@@ -125,14 +136,15 @@ bool remember(Block& block, const Access& access) {
 void on_allocation(uintptr_t address, int device, int64_t tick, int site, const c10::Storage* opaque) {
   int stream = current_stream(device), thread = current_thread();
   Lock lock;
-  if (opaque) release_ended(device_blocks);
+  if (opaque) make_room(device_blocks);
   Block& block = device_blocks[address] = {++block_count, device, site};
   block.state.owner = stream;
+  for (auto [on, pool] : entered_pools) block.pool = on == device ? pool : block.pool;
   if (opaque) block.storage = opaque->getWeakStorageImpl();
   if (hidden_depth || site == EXPLAINING) return;
   block.state.allocated = tick;
   append({.kind = ALLOCATE, .start = int64_t(address), .stream = stream, .site = site, .subject = block.id, .tick = tick,
-          .thread = thread});
+          .arguments = block.pool, .thread = thread});
 }
 
 void on_free(uintptr_t address, int site) {
@@ -174,11 +186,19 @@ bool watch_if_pinned(const c10::TensorImpl& tensor) {
   auto base = uintptr_t(storage.data());
   if (!base || !at::detail::getCUDAHooks().isPinnedPtr(storage.data())) return false;
   Lock lock;
-  release_ended(pinned_blocks);
+  make_room(pinned_blocks);
   if (containing(pinned_blocks, base) == pinned_blocks.end())
     pinned_blocks.emplace(
         base, Block{.id = ++block_count, .device = -1, .size = storage.nbytes(), .storage = storage.getWeakStorageImpl()});
   return any_pinned = true;
+}
+
+void on_new_result(const c10::TensorImpl& tensor) {
+  if (!open_captures || !tensor.is_cpu() || !is_plain(tensor) || !watch_if_pinned(tensor)) return;
+  Lock lock;
+  auto entry = containing(pinned_blocks, address_of(tensor.unsafe_storage()));
+  if (entry != pinned_blocks.end())
+    append({.kind = ALLOCATE, .start = int64_t(entry->first), .stream = HOST, .subject = entry->second.id, .tick = next_tick()});
 }
 
 std::optional<Access> locate(const c10::TensorImpl& tensor) {
@@ -245,8 +265,50 @@ void on_export(const Access& access) {
 
 extern "C" {
 
-// For a graph's private pool, from which no stream takes memory.
-void tap_disown_blocks(int64_t since) {
+void tap_enter_pool(int device, int pool) { entered_pools.emplace_back(device, pool); }
+
+void tap_leave_pool(int device, int pool) {
+  auto last = std::find(entered_pools.rbegin(), entered_pools.rend(), std::pair(device, pool));
+  if (last != entered_pools.rend()) entered_pools.erase(std::prev(last.base()));
+}
+
+// Returns the number of the latest block.
+int64_t tap_begin_capture() {
+  open_captures++;
+  Lock lock;
+  return block_count;
+}
+
+// Each number is replaced by the block's size. One that is gone already is reported as freed.
+void tap_follow_blocks(int64_t* numbers, int count) {
+  std::map<int64_t, int64_t*> wanted;
+  for (int i = 0; i < count; i++) wanted[numbers[i]] = numbers + i, numbers[i] = 0;
+  Lock lock;
+  for (Blocks* blocks : {&device_blocks, &pinned_blocks}) {
+    for (auto& [address, block] : *blocks) {
+      auto found = wanted.extract(block.id);
+      if (!found) continue;
+      *found.mapped() = block.size, block.is_followed = true;
+      follows_opaque = follows_opaque || (block.storage && block.device >= 0);
+    }
+  }
+  for (auto [gone, size] : wanted) freed_blocks.insert(freed_blocks.end(), {gone, 0});
+}
+
+// The numbers stay valid until this thread's next call.
+int tap_take_freed_blocks(const int64_t** numbers) {
+  thread_local std::vector<int64_t> taken;
+  Lock lock;
+  release_ended(pinned_blocks);
+  if (follows_opaque) release_ended(device_blocks);
+  taken = std::exchange(freed_blocks, {});
+  *numbers = taken.data();
+  return taken.size();
+}
+
+// What it has allocated since that tick is in a private pool, from which no stream takes memory.
+void tap_end_capture(int64_t since) {
+  open_captures--;
   Lock lock;
   for (auto& [address, block] : device_blocks)
     if (block.state.allocated > since) block.state.owner = HOST;
@@ -265,8 +327,9 @@ bool tap_is_watched(uintptr_t address) {
 
 void tap_forget_pinned() {
   Lock lock;
-  pinned_blocks.clear();
-  any_pinned = false;
+  release_ended(pinned_blocks);
+  std::erase_if(pinned_blocks, [](const auto& entry) { return !entry.second.is_followed; });
+  any_pinned = !pinned_blocks.empty();
 }
 
 // Five numbers per block, as in LiveBlock. They stay valid until this thread's next call.

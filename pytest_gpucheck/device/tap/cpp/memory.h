@@ -38,6 +38,8 @@ void forget_blocks();
 bool is_plain(const c10::TensorImpl& tensor);
 // Whether it is pinned. If so, the host's accesses to its storage are logged from now on.
 bool watch_if_pinned(const c10::TensorImpl& tensor);
+// An operator has made it. During a capture, pinned memory then gets an ALLOCATE row.
+void on_new_result(const c10::TensorImpl& tensor);
 uintptr_t address_of(const c10::Storage& storage);
 
 // These give nothing for no bytes, or for host memory that is not watched.

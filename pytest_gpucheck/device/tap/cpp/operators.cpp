@@ -134,6 +134,7 @@ bool log_results(Call& call, Values outputs) {
   bool logged = false;
   for (const auto& output : outputs) {
     each_tensor(output, [&](auto& tensor) {
+      if (!call.plan->returns_argument) on_new_result(tensor);
       auto access = locate(tensor);  // This also tells the block its size.
       auto state = access && access->device() >= 0 && call.plan->writes_results && logging ? state_of(*access) : std::nullopt;
       if (!state) return;
@@ -176,19 +177,25 @@ void leave(const at::RecordFunction& record, at::ObserverContext* context) {
   current = call.outer;
 }
 
-bool spans_meet(const Access& one, const Access& two) {
-  return one.row.subject == two.row.subject && one.row.start < two.row.start + span_of(two.layout) &&
-      two.row.start < one.row.start + span_of(one.layout);
+bool has_byte(const Access& access, int64_t offset) { return gpucheck::has_byte(access.layout, offset - access.row.start); }
+
+// It looks for one byte that proves it, since the arguments can be slices that lie between each other.
+bool breaks_schema(const Call& custom, const Access& constant, const Access& write) {
+  auto is_marked = [&](int64_t byte) {
+    return std::ranges::any_of(custom.accesses, [&](const Access& other) {
+      return other.writes() && other.row.subject == write.row.subject && has_byte(other, byte);
+    });
+  };
+  if (constant.writes() || constant.row.subject != write.row.subject) return false;
+  int64_t first = write.row.start, last = first + span_of(write.layout) - 1;
+  if (write.row.kind == WRITE_SOME) return has_byte(constant, first) && has_byte(constant, last) && !is_marked(first) && !is_marked(last);
+  return (has_byte(constant, first) && !is_marked(first)) || (has_byte(constant, last) && !is_marked(last)) ||
+      (has_byte(write, constant.row.start) && !is_marked(constant.row.start));
 }
 
 void log_if_undeclared(Call& custom, const Access& write) {
-  const Access* constant = nullptr;
-  for (const Access& argument : custom.accesses) {
-    if (!spans_meet(argument, write)) continue;
-    if (argument.writes()) return;
-    constant = &argument;
-  }
-  if (!constant) return;
+  auto constant = std::ranges::find_if(custom.accesses, [&](const Access& one) { return breaks_schema(custom, one, write); });
+  if (constant == custom.accesses.end()) return;
   Row row = write.row;
   row.kind = UNDECLARED, row.op = custom.plan->op, row.arguments = constant->row.arguments, row.origin = custom.site();
   Lock lock;

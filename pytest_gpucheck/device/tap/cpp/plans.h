@@ -23,6 +23,7 @@ struct Plan {
   std::vector<Role> roles{};
   size_t result_count = 0;
   bool writes_results = true;
+  bool returns_argument = false;
   bool records_stream = false;  // NCCL's send and receive tell the allocator so, behind the dispatcher's back.
   bool waits_first = false;  // It reads a size back, and only then launches the kernel that writes.
   bool autocasts = false;
@@ -73,6 +74,7 @@ inline std::unique_ptr<const Plan> make_plan(const c10::OperatorHandle& handle, 
     text += "\n" + argument.name();
   }
   plan.op = operator_id(text);
+  plan.returns_argument = view;
   plan.result_count = schema.returns().size();
   plan.waits_first = handle.hasTag(at::Tag::dynamic_output_shape);
   plan.autocasts = handle.hasKernelForDispatchKey(Key::AutocastCUDA);

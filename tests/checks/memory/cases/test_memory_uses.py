@@ -44,9 +44,8 @@ def test_bug_equal():
 
 
 def test_bug_kernel_asserts_on_it():
-    functional.binary_cross_entropy(
-        padded().sigmoid(), torch.ones(8, 4, device="cuda")
-    )  # expect: uninitialized-read
+    chances, labels = padded().sigmoid(), torch.ones(8, 4, device="cuda")
+    functional.binary_cross_entropy(chances, labels)  # expect: uninitialized-read
 
 
 def test_bug_gathered_row_was_never_written():
