@@ -24,6 +24,8 @@ _LAUNCHERS = ("torch.cuda._utils", "torch._inductor.runtime.compile_tasks")  # T
 
 @never_compiled
 def _is_foreign(caller: FrameType) -> bool:
+    if "__name__" not in caller.f_globals and caller.f_back:  # Generated code, such as Triton's binder.
+        caller = caller.f_back
     module = str(caller.f_globals.get("__name__"))
     if module.partition(".")[0] in _SEEN_ANYWAY:
         return module.startswith(_LAUNCHERS)
