@@ -38,9 +38,6 @@ class Watcher(Observer):
             replace(known, count=known.count + 1) if known else report.finding(hazard, launch, self._sources)
         )
 
-    def launched(self, title: str) -> None:
-        self._launches += 1
-
     def results(self) -> Iterator[Result]:
         found, self._found = self._found, {}
         launches, self._launches = self._launches, 0

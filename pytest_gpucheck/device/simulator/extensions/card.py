@@ -18,7 +18,7 @@ _PROPERTIES = """
     int regsPerBlock warpSize size_t memPitch int maxThreadsPerBlock maxThreadsDim[3] maxGridSize[3]
     12:clockRate size_t totalConstMem int major minor size_t textureAlignment texturePitchAlignment
     int 12:deviceOverlap multiProcessorCount 12:kernelExecTimeoutEnabled integrated canMapHostMemory
-    12:computeMode textureLimits[26] 12:maxTexture1DLinear surfaceLimits[14] size_t surfaceAlignment
+    12:computeMode textureLimits[25] 12:maxTexture1DLinear surfaceLimits[14] size_t surfaceAlignment
     int concurrentKernels ECCEnabled pciBusID pciDeviceID pciDomainID tccDriver asyncEngineCount
     unifiedAddressing 12:memoryClockRate memoryBusWidth l2CacheSize persistingL2CacheMaxSize
     maxThreadsPerMultiProcessor streamPrioritiesSupported globalL1CacheSupported localL1CacheSupported

@@ -35,9 +35,9 @@ _CUDA_LIBRARY = re.compile(
 _CUDA_SYMBOL = re.compile(
     r"(__cuda|cuda|cu|cublas|cudnn|cufft|curand|cusolver|cusparse|nccl|nvrtc|nvjpeg|nvml)[A-Z]\w*"
     r"|(aoti_)?torch_\w*cuda_\w*"
-    r"|_ZNK?((3c10|2at)4cuda|2at\d+CUDA|5torch4cuda4nccl|2at6detail\d+[a-z_]+_cudaE)\w*"
+    r"|_ZNK?((3c10|2at)4cuda|2at\d+CUDAGenerator|5torch4cuda4nccl|2at6detail\d+[a-z_]+_cudaE)\w*"
 )
-# A library that mentions none of these needs nothing of ours.
+# A library with no kernels that mentions none of these needs nothing of ours.
 _SIGNS = (b"__cudaRegisterFatBinary", b"libcudart", b"\0cudaM", b"3c104cuda", b"2at4cuda", b"_cuda.so")
 _FATBINS = ".nv_fatbin"
 _open = ctypes.CDLL.__init__
@@ -75,6 +75,16 @@ def _family(name: str) -> list[Library]:
                 found[path.resolve()] = library = Library(path)
                 waiting += [(needed, [*library.search_path, *folders]) for needed in library.needed]
     return list(found.values())
+
+
+def _uses_cuda(library: Library) -> bool:
+    if not any(map(library.mentions, _SIGNS)):  # Far quicker than reading the symbols.
+        return bool(library.section(_FATBINS))
+    return (
+        bool(library.section(_FATBINS))
+        or any(map(_CUDA_SYMBOL.fullmatch, library.imports))
+        or any(map(_CUDA_LIBRARY.match, library.needed))
+    )
 
 
 def _has_own_runtime(library: Library) -> bool:
@@ -143,8 +153,7 @@ def _bind(family: list[Library], flags: int) -> None:
 
 def _prepare(name: str, flags: int) -> None:
     family = _family(name)
-    uses_cuda = (one for one in family if one.section(_FATBINS) or any(map(one.mentions, _SIGNS)))
-    if any(uses_cuda) and not flags & os.RTLD_NOLOAD and not _is_loaded(str(family[0].path)):
+    if any(map(_uses_cuda, family)) and not flags & os.RTLD_NOLOAD and not _is_loaded(str(family[0].path)):
         with stand_ins.for_new_operators(has_kernels=any(map(_can_run, family))):
             _bind(family, flags)
 
