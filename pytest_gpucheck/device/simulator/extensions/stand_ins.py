@@ -24,16 +24,18 @@ def rebuild_advice() -> str:
     return f"Build it with TORCH_CUDA_ARCH_LIST={target} and NVCC_APPEND_FLAGS=-lineinfo"
 
 
-def _stand_in(name: str) -> None:
+def _stand_in(name: str, has_cuda_kernel: bool) -> None:
+    cause = "holds no PTX for this GPU" if has_cuda_kernel else "was built without one"
+    gap = (
+        f"the CUDA kernel of {name}, since its library {cause}. Its CPU kernel ran instead. "
+        f"{rebuild_advice()}"
+    )
     native.register_kernels([name])
     on_host: Any = torch.library.get_kernel(name, "CUDA")
 
     @never_compiled
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        gaps.note(
-            f"the CUDA kernel of {name}, whose library has no PTX that it can run, so the CPU kernel "
-            f"stood in. {rebuild_advice()}"
-        )
+        gaps.note(gap)
         return on_host.call_boxed(C.DispatchKeySet(C.DispatchKey.CUDA), *args, **kwargs)
 
     override(name, kernel)
@@ -43,7 +45,7 @@ def _adopt(names: Iterable[str], has_kernels: bool) -> None:
     for name in set(names) - _with_own_kernel:
         has_kernel = functools.partial(C._dispatch_has_kernel_for_dispatch_key, name)
         if has_kernel("CPU") and not (has_kernels and has_kernel("CUDA")):
-            _stand_in(name)
+            _stand_in(name, has_kernel("CUDA"))
         _with_own_kernel.add(name)
 
 

@@ -109,7 +109,9 @@ class Text:
                     name, kind == "entry", results, parameters, directives, text[at:end], address
                 )
                 at = end + 1
-        self.variables = {variable.name: variable for variable in variables_in("".join(outside) + text[at:])}
+        self.variables = {
+            variable.name: variable for variable in variables_in(";".join([*outside, text[at:]]))
+        }
 
     @functools.cached_property
     def pointed_to(self) -> list[Function]:

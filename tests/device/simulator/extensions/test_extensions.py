@@ -28,7 +28,7 @@ def test_case(outcome, test):
 @pytest.mark.parametrize(
     ("test", "result", "reason"),
     [
-        ("cpu_kernel_stands_in", "passed", "bridged::host_only, whose library has no PTX"),
+        ("cpu_kernel_stands_in", "passed", "bridged::host_only, since its library was built without one"),
         ("managed_memory", "passed", "managed memory"),
         ("function_of_cudart", "skipped", "cudaCreateTextureObject in a CUDA extension"),
         ("function_of_torch", "skipped", "at::cuda::getCurrentCUDABlasHandle in a CUDA extension"),
