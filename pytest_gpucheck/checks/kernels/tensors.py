@@ -29,12 +29,13 @@ def _views_of(memory: Memory) -> list[Argument]:
 def tensor_in(memory: Memory, pointer: int | None) -> Argument | None:
     """The one of Python's tensors that starts at the pointer, or else at the memory's start.
 
-    There is none for a tensor that the extension made itself.
+    Of several it is the largest, and of those the one with most axes. There is none for a tensor that
+    the extension made itself.
     """
     views = _views_of(memory)
     for start in (pointer, memory.address):
         if starting := [view for view in views if view.address == start]:
-            return max(starting, key=lambda view: (torch.Size(view.shape).numel(), view.shape))
+            return max(starting, key=lambda view: (torch.Size(view.shape).numel(), len(view.shape)))
     return None
 
 

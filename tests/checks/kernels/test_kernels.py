@@ -21,6 +21,27 @@ SOURCE = (CASES / "test_cuda_kernels.py").read_text().splitlines()
 HAS_NVCC = bool(toolkit.find() and shutil.which("ninja"))
 HAS_TRITON = bool(importlib.util.find_spec("triton"))
 
+REPORT = """\
+out-of-bounds: test_cuda_kernels.py:37 writes outside the tensor cache, in fill_rows (3 times)
+
+  Write of 4 bytes by thread 0 of block 4
+    test_cuda_kernels.py:37
+      37 | to[at] = value;  // expect: out-of-bounds
+    test_cuda_kernels.py:41 in fill_rows
+      41 | if (blockIdx.x < rows) put(cache, blockIdx.x * blockDim.x + threadIdx.x, value);
+
+  Launched on cuda:0 (simulated) as 5 blocks of 8 threads
+    test_cuda_kernels.py:24 in run
+      24 | getattr(library, name)(*values)
+    test_cuda_kernels.py:51 in test_bug_one_row_too_many
+      51 | call("fill", cache, 5)
+
+  The tensor cache is float32[4, 8] with strides (8, 1). The access is at index [4, 0].
+
+  Why: On a GPU the access lands in another tensor with no error, or stops the kernel.
+  Fix: Test the index against both ends of cache before the access, and check the size of the grid.
+  See: gpucheck explain out-of-bounds (docs/kernels.md#out-of-bounds)"""
+
 
 @pytest.fixture(scope="module")
 def outcome():
@@ -113,6 +134,3 @@ def test_nvcc_of_the_wheels_is_found_without_cuda_home(tmp_path, monkeypatch):
     monkeypatch.delenv("CUDA_PATH", raising=False)
     monkeypatch.syspath_prepend(tmp_path)
     assert toolkit.find() == home
-
-
-REPORT = ""

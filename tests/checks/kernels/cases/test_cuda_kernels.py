@@ -169,8 +169,9 @@ extern "C" void clear(float* x, int bytes) { cudaMemset(x, 0, bytes); }
 
 def test_bug_tensor_of_the_other_device(library):
     x = ramp(4, device="cuda:1")
+    pointer = ctypes.c_void_p(x.data_ptr())
     torch.cuda.synchronize(1)
-    library.negate(ctypes.c_void_p(x.data_ptr()))  # expect: wrong-device
+    library.negate(pointer)  # expect: wrong-device
     torch.cuda.synchronize(0)
 
 

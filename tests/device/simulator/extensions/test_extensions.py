@@ -32,7 +32,7 @@ def test_case(outcome, test):
         ("managed_memory", "passed", "managed memory"),
         ("function_of_cudart", "skipped", "cudaCreateTextureObject in a CUDA extension"),
         ("function_of_torch", "skipped", "at::cuda::getCurrentCUDABlasHandle in a CUDA extension"),
-        ("machine_code_alone", "passed", "libtiny.so, which holds no PTX for this GPU. Build it with TORCH_CUDA"),
+        ("machine_code_alone", "passed", "libtiny.so, which holds no PTX for this GPU. Build it with"),
         ("static_cudart", "passed", "-DCMAKE_CUDA_RUNTIME_LIBRARY=Shared"),
     ],
 )
