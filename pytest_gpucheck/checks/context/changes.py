@@ -24,6 +24,7 @@ class Switch:
     rule: Literal["state-leak", "stream-leak", "device-leak"] = "state-leak"
     per_thread: bool = False
     show: Callable[[Any], str] = str
+    is_resource: bool = False  # Its value says whether something exists, and freeing that is no leak.
 
 
 Snapshot = dict[Switch, Any]
@@ -34,7 +35,13 @@ class Change(NamedTuple):
     before: Any
     after: Any
 
+    @property
+    def is_leak(self) -> bool:
+        return bool(self.after or not self.switch.is_resource)
+
     def __str__(self) -> str:
+        if self.switch.is_resource:
+            return f"{self.switch.name} {'behind' if self.after else 'destroyed'}"
         before, after = self.switch.show(self.before), self.switch.show(self.after)
         return f"{self.switch.name} at {after} (it was {'another' if before == after else before})"
 

@@ -95,7 +95,7 @@ class Inspector:
             if changes.is_import(site) and self._test and self._test.item:
                 self._note_imports([change])
                 self._baseline[change.switch] = change.after
-            else:
+            elif change.is_leak:
                 leaks.append((change, self._stack(site)))
         if leaks:
             self.results += changes.findings(leaks, self._line_of_test())

@@ -170,6 +170,21 @@ def _modes() -> Iterator[Switch]:
     )
 
 
+def _process_group() -> Iterator[Switch]:
+    """Other groups end with the default one, and so belong to whoever made that."""
+    if torch.distributed.is_available():
+        c10d = torch.distributed.distributed_c10d
+        yield Switch(
+            "the default process group",
+            lambda: c10d._world.default_pg is not None,
+            lambda exists: exists or c10d.destroy_process_group(),
+            ("_distributed_c10d._set_global_rank",),
+            "Call torch.distributed.destroy_process_group() in a finally block, or in a fixture after its "
+            "yield. Until then, init_process_group() fails in every later test.",
+            is_resource=True,
+        )
+
+
 def _cuda_state(devices: int) -> Iterator[Switch]:
     """Until CUDA is initialised, it is on device 0 and the default streams."""
     state, current_stream, current_device = vars(torch.cuda), _C._cuda_getCurrentStream, _C._cuda_getDevice
@@ -210,4 +225,4 @@ def _cuda_state(devices: int) -> Iterator[Switch]:
 
 def all_switches(devices: int) -> list[Switch]:
     """In the order in which to restore them."""
-    return [*_settings(), *(_cuda_state(devices) if devices else ())]
+    return [*_settings(), *_process_group(), *(_cuda_state(devices) if devices else ())]
