@@ -43,6 +43,7 @@ class Run:
     device: DeviceKind = "none"
     # Seen by this process and all its children, once a test has begun. None if they cannot report.
     shared_folder: Path | None = None
+    in_child: bool = False  # Its one test lasts until the process ends, and an ancestor reports the results.
 
     def __post_init__(self) -> None:
         self.sources = Sources(self.root)

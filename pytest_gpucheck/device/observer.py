@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from pytest_gpucheck.device.kernel_events import Hazard, NonFiniteResult
 
+from pytest_gpucheck.device.distributed.events import Event
+
 
 class Observer:
     """Override what you need: the device does no work for an event that nobody overrides.
@@ -39,3 +41,6 @@ class Observer:
 
     def hazard(self, hazard: Hazard) -> None:
         """That kernel did something wrong. The call comes from the thread that launched it."""
+
+    def distributed(self, event: Event) -> None:
+        """This process does something as a rank of `torch.distributed`, on the calling thread."""

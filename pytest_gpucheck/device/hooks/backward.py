@@ -10,7 +10,10 @@ from pytest_gpucheck.device.feed import Feed
 from pytest_gpucheck.device.observer import Observer
 from pytest_gpucheck.instrument.patches import Patches
 
-SERVES = (Observer.rows,)
+SERVES = (
+    Observer.rows,
+    Observer.distributed,
+)
 
 
 def install(feed: Feed, patches: Patches) -> None:

@@ -207,9 +207,8 @@ class Child:
         try:
             classes = list(map(_load_class, plan.checks))
             chosen = {ENABLED.key: True, DEVICE.key: plan.device, CHECKS.key: [cls.name for cls in classes]}
-            engine = Engine(
-                Run(Path(plan.root), {**plan.values, **chosen}, shared_folder=self._folder / journal.SHARED)
-            )
+            values, shared = {**plan.values, **chosen}, self._folder / journal.SHARED
+            engine = Engine(Run(Path(plan.root), values, shared_folder=shared, in_child=True))
             engine.add(classes)
             _open_device(engine.run, plan)
             engine.begin_test(self._test)

@@ -1,4 +1,4 @@
-"""`torch.distributed` on the simulated GPU: NCCL's streams and waits, with the data moving over gloo."""
+"""`torch.distributed` on the simulated GPU: NCCL's streams and waits, with data moving over sockets."""
 
 from __future__ import annotations
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
-import re
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -15,16 +15,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from pytest_gpucheck.device.distributed import calls, methods
+from pytest_gpucheck.device.distributed.events import Group
+from pytest_gpucheck.device.gaps import NotSimulated
 from pytest_gpucheck.device.simulator.distributed.bindings import c10d, replace_method
 from pytest_gpucheck.device.simulator.distributed.lanes import Lane, Work, handle_of
-from pytest_gpucheck.device.simulator.distributed.transport import Transfer, Transport, gloo_options
+from pytest_gpucheck.device.simulator.distributed.transport import Transfer, Transport
 from pytest_gpucheck.device.simulator.patching import cuda, refusal, replace
 
 _TIMEOUT = timedelta(minutes=10)
 _CUDA = torch.device("cuda")
-_COLLECTIVE = re.compile(
-    r"_?(all_?(reduce|gather|to_?all)|reduce|gather|scatter|broadcast|barrier|send|recv)\w*"
-)
 # C++ holds only the base of a backend, so the Python object must live as long as its group.
 _registered: weakref.WeakKeyDictionary[Any, list[ProcessGroupNCCL]] = weakref.WeakKeyDictionary()
 
@@ -60,6 +60,13 @@ def _nothing(*args: object, **kwargs: object) -> None:
     pass
 
 
+def _idle_gloo_options() -> Any:
+    options = c10d.ProcessGroupGloo._Options()
+    options._devices = [c10d.ProcessGroupGloo.create_device(hostname="127.0.0.1", lazy_init=True)]
+    options._threads = 1
+    return options
+
+
 class ProcessGroupNCCL(c10d.ProcessGroupGloo):  # type: ignore[misc,name-defined]
     """Not every torch lets Python subclass `Backend`, so the base is gloo's, and never connects."""
 
@@ -69,26 +76,50 @@ class ProcessGroupNCCL(c10d.ProcessGroupGloo):  # type: ignore[misc,name-defined
     supports_coalescing = supports_splitting = True
     supports_time_estimate = supports_shrinking = False
     options: Any = None
+    bound_device_id: torch.device | None = None
 
     def __init__(self, store: Any, rank: int, size: int, options: Any = None, device: Any = None) -> None:
         if not cuda.is_available():
             raise ValueError("ProcessGroupNCCL is only supported with GPUs, no GPUs found!")
-        super().__init__(c10d.HashStore(), rank, size, gloo_options(_TIMEOUT, lazy=True))
+        super().__init__(c10d.HashStore(), rank, size, _idle_gloo_options())
         self.options = options if isinstance(options, Options) else Options()
         if isinstance(options, timedelta):
             self.options._timeout = options
-        self.transport = Transport(store, rank, size, self.options._timeout)
+        members = self.options.global_ranks_in_group
+        self.transport = Transport(store, rank, size, self.options._timeout, members)
         self.batch: Batch | None = None
-        self._is_eager = device is not None
+        self.is_eager = device is not None
         self._lanes: dict[tuple[int, int | None], Lane] = {}
         self._splits = 0
+        self._group: Group | None = None
+        self.is_connected = self.is_eager  # To all members.
 
     def lane(self, device: torch.device, peer: int | None = None) -> Lane:
         """A group that connects lazily has a further stream for each peer of a lone send or receive."""
-        key = device.index, None if self._is_eager or self.batch else peer
+        key = device.index, None if self.is_eager or self.batch else peer
         if key not in self._lanes:
             self._lanes[key] = Lane(device, -1 if self.options.is_high_priority_stream else 0)
         return self._lanes[key]
+
+    def used_devices(self) -> set[int]:
+        return {index for index, _ in self._lanes}
+
+    def group(self) -> Group | None:
+        if not self._group:
+            owners = (group for group, backends in list(_registered.items()) if self in backends)
+            self._group = next(filter(None, map(calls.group_of, owners)), None)
+        return self._group
+
+    def shutdown(self) -> None:
+        for lane in list(self._lanes.values()):
+            with contextlib.suppress(dist.DistBackendError, NotSimulated):  # Often this is a `finally` block.
+                lane.complete()
+        self.abort()
+
+    def abort(self) -> None:
+        self.transport.close()
+        for lane in list(self._lanes.values()):
+            lane.cancel("NCCL communicator was aborted.")
 
     def name(self) -> str:
         return "nccl"
@@ -96,10 +127,10 @@ class ProcessGroupNCCL(c10d.ProcessGroupGloo):  # type: ignore[misc,name-defined
     _get_backend_name = name
 
     def eager_connect_single_device(self, device: torch.device) -> None:
-        self._is_eager = True
+        self.is_eager = self.is_connected = True
 
     def _is_initialized(self) -> bool:
-        return self._is_eager or bool(self._lanes)
+        return self.is_eager or bool(self._lanes)
 
     def set_timeout(self, timeout: timedelta) -> None:
         self.options._timeout = self.transport.timeout = timeout
@@ -117,29 +148,27 @@ class ProcessGroupNCCL(c10d.ProcessGroupGloo):  # type: ignore[misc,name-defined
 
     def _start_coalescing(self) -> None:
         self.batch = Batch()
+        calls.begin_batch()
 
     def _end_coalescing(self) -> Any:
-        batch, self.batch = self.batch, None
+        batch, self.batch, numbers = self.batch, None, calls.end_batch()
         if not (batch and batch.last):
             return None
         lane, transfer = batch.last
-        return handle_of(Work(lane, transfer, lane.stream, [], batch.stash))
+        work = Work(lane, transfer, lane.stream, [], batch.stash)
+        work.numbers = numbers
+        return handle_of(work)
+
+    def _group_start(self) -> None:
+        calls.begin_batch()
+
+    def _group_end(self) -> None:
+        calls.end_batch()
 
     perform_nocolor_split = _add_ephemeral_timeout = _set_enable_nan_check = _nothing
-    register_mem_pool = deregister_mem_pool = _group_start = _group_end = _nothing
+    register_mem_pool = deregister_mem_pool = _nothing
     _comm_ptr = refusal("NCCL's raw communicator")
     mem_allocator = property(refusal("NCCL's allocator"))
-
-
-def backend_of(group: Any, device: torch.device = _CUDA) -> Any:
-    """None if the group has none for this device."""
-    if not any(known.type == device.type for known in group._device_types):
-        return None
-    return _unwrapped(c10d.ProcessGroup._get_backend(group, device))
-
-
-def _unwrapped(backend: Any) -> Any:
-    return getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps each.
 
 
 def group_around(backend: Any, device: torch.device, kind: Any) -> Any:
@@ -191,13 +220,25 @@ def _split_group(
 
 def _divert(name: str, simulated: Callable[..., Any]) -> None:
     """A method of ProcessGroup that would call the idle base of our backend."""
-    original = getattr(c10d.ProcessGroup, name)
 
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        backend = backend_of(self, args[0] if args and isinstance(args[0], torch.device) else _CUDA)
+    def method(original: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
+        backend = calls.backend_of(
+            group, args[0].type if args and isinstance(args[0], torch.device) else "cuda"
+        )
         if isinstance(backend, ProcessGroupNCCL):
-            return simulated(self, backend, *args, **kwargs)
-        return original(self, *args, **kwargs)
+            return simulated(group, backend, *args, **kwargs)
+        return original(group, *args, **kwargs)
+
+    replace_method(c10d.ProcessGroup, name, method)
+
+
+def _end_too(name: str) -> None:
+    """A group's other backends end as they always do."""
+
+    def method(original: Any, group: Any) -> None:
+        for backend in _registered.get(group, ()):
+            getattr(backend, name)()
+        original(group)
 
     replace_method(c10d.ProcessGroup, name, method)
 
@@ -207,16 +248,18 @@ def install() -> None:
 
     def register_backend(group: Any, device: torch.device, backend_type: Any, backend: Any = None) -> None:
         register(group, device, backend_type, backend)
-        if isinstance(_unwrapped(backend), ProcessGroupNCCL):
-            _registered.setdefault(group, []).append(_unwrapped(backend))
+        if isinstance(ours := calls.unwrapped(backend), ProcessGroupNCCL):
+            _registered.setdefault(group, []).append(ours)
+            ours.bound_device_id = group.bound_device_id or ours.bound_device_id
 
     c10d.ProcessGroup._register_backend = register_backend
     _divert("_start_coalescing", lambda group, backend, device_type: backend._start_coalescing())
     _divert("_end_coalescing", lambda group, backend, device_type: backend._end_coalescing())
     _divert("split_group", _split_group)
-    for name in vars(c10d.Backend).keys() & vars(c10d.ProcessGroup).keys():
-        if _COLLECTIVE.fullmatch(name):
-            setattr(ProcessGroupNCCL, name, _through_the_dispatcher(name))
+    _end_too("shutdown")
+    _end_too("abort")
+    for name in vars(c10d.ProcessGroup).keys() & methods.call_names(c10d.Backend):
+        setattr(ProcessGroupNCCL, name, _through_the_dispatcher(name))
 
     module: Any = dist.distributed_c10d
     for name in ("ProcessGroupNCCL", "ProcessGroupNCCL2", "ProcessGroupNCCLLazy"):

@@ -7,11 +7,18 @@ from typing import Any
 
 from pytest_gpucheck.device.simulator.patching import C
 from pytest_gpucheck.instrument.dynamo import never_compiled
+from pytest_gpucheck.instrument.patches import as_override
 
 c10d = C._distributed_c10d
 
 
-def replace_method(cls: type, name: str, method: Callable[..., Any]) -> None:
-    """`method` must call the original from its own frame: that frame's name keeps pybind11 from recursing."""
-    method.__code__ = method.__code__.replace(co_name=name)
+def replace_method(cls: type, name: str, around: Callable[..., Any]) -> None:
+    """For good. `around` is called with the original, then the caller's arguments."""
+    original = as_override(name, getattr(cls, name))
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        return around(original, *args, **kwargs)
+
+    never_compiled(around)
     setattr(cls, name, never_compiled(method))

@@ -46,7 +46,7 @@ def _into(net: Transport, parts: Sequence[Tensor | None], outputs: Sequence[Tens
     def deliver(received: list[Tensor]) -> None:
         for output, values in zip(outputs, received, strict=True):
             if output is not None:
-                _store(output, values.clone())  # A slice of bytes may be misaligned for the dtype.
+                _store(output, values)
 
     return net.exchange(parts, [0 if output is None else output.nbytes for output in outputs], deliver)
 
@@ -76,6 +76,8 @@ def _together(transfers: list[Transfer]) -> Transfer:
     return Transfer(
         lambda: [transfer.complete() for transfer in transfers],
         lambda: all(transfer.has_arrived() for transfer in transfers),
+        lambda wait: [transfer.start(wait) for transfer in transfers],
+        lambda wait: [transfer.wait(wait) for transfer in transfers],
     )
 
 
@@ -204,8 +206,7 @@ def alltoall_base(
 
 
 def barrier(net: Transport) -> Transfer:
-    token = torch.zeros(1, dtype=torch.uint8, device=host.CPU)
-    return net.exchange([token] * net.size, [1] * net.size, lambda received: None)
+    return _into(net, [None] * net.size, [None] * net.size)
 
 
 def _dense(tensors: list[Tensor]) -> Tensor:

@@ -18,14 +18,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pytest_gpucheck.device.distributed import calls, methods
 from pytest_gpucheck.device.simulator import shadow
-from pytest_gpucheck.device.simulator.distributed import host
+from pytest_gpucheck.device.simulator.distributed import host, mailbox
 from pytest_gpucheck.device.simulator.distributed.bindings import c10d, replace_method
+from pytest_gpucheck.device.simulator.distributed.stalls import Wait
 from pytest_gpucheck.device.simulator.distributed.transport import Transfer
+from pytest_gpucheck.device.simulator.library import native
 from pytest_gpucheck.device.simulator.patching import C, cuda, replace_bindings
 from pytest_gpucheck.device.unobserved import unobserved
 
+_SUCCESS = 0  # Of c10d's WorkResult.
 _lanes: weakref.WeakSet[Lane] = weakref.WeakSet()
+
+
+def is_on_default_stream(device: torch.device) -> bool:
+    """If so, we take it that what this stream waits for holds up the rank's later calls too."""
+    return not cuda.current_stream(device).cuda_stream
 
 
 class Lane:
@@ -42,30 +51,55 @@ class Lane:
     def queue(
         self, begin: Callable[[], Transfer], uses: Sequence[Tensor], writes: Sequence[Tensor]
     ) -> Transfer:
-        with self._lock, host.behind_the_scenes():
+        __tracebackhide__ = True
+        with host.behind_the_scenes():
             needed = list(map(host.addresses, uses))
             for earlier in list(self._pending):
                 if any(a.start < b.stop and b.start < a.stop for a in earlier.writes for b in needed):
-                    self.complete(earlier)
-            transfer = begin()
-            shadow.define(writes)
-            transfer.writes = list(map(host.addresses, writes))
-            self._pending.append(transfer)
+                    self.complete(earlier, Wait(is_firm=False))
+            with self._lock:
+                transfer = begin()
+                shadow.define(writes)
+                transfer.writes = list(map(host.addresses, writes))
+                self._pending.append(transfer)
             self.is_done(transfer)
         return transfer
 
-    def complete(self, last: Transfer | None = None) -> None:
-        """Up to `last`, or all."""
-        with self._lock, host.behind_the_scenes():
-            while self._pending and (last is None or last in self._pending):
-                self._pending.popleft().complete()
+    def complete(self, last: Transfer | None = None, wait: Wait = Wait()) -> None:  # noqa: B008
+        """Up to `last`, or all. Other threads can queue more while this one waits."""
+        __tracebackhide__ = True
+        while not (last and last.is_over) and (first := self._first()):
+            try:
+                first.wait(wait._replace(numbers=first.numbers))
+                with self._lock, host.behind_the_scenes():
+                    if not first.has_arrived() and wait.only_polls:
+                        return
+                    if not first.is_over:
+                        self._pending.popleft().is_over = True
+                        first.complete()
+            except torch.distributed.DistBackendError as error:
+                first.error = str(error)
+                self.cancel(first.error)
+                raise
+        if last and last.error:
+            raise torch.distributed.DistBackendError(last.error)
 
     def is_done(self, transfer: Transfer) -> bool:
         """Completes what needs no waiting."""
         with self._lock:
             while self._pending and self._pending[0].has_arrived():
                 self.complete(self._pending[0])
-            return transfer not in self._pending
+            return transfer.is_over
+
+    def cancel(self, error: str) -> None:
+        with self._lock:
+            while self._pending:
+                transfer = self._pending.popleft()
+                transfer.is_over, transfer.error = True, error
+
+    def _first(self) -> Transfer | None:
+        with self._lock:
+            return self._pending[0] if self._pending else None
 
 
 class Work(c10d.Work):  # type: ignore[misc,name-defined]
@@ -74,6 +108,7 @@ class Work(c10d.Work):  # type: ignore[misc,name-defined]
     ) -> None:
         """`stash` is kept from the allocator until someone waits."""
         super().__init__()
+        self.numbers: tuple[int, ...] = ()  # Of the calls that a wait for it waits for.
         self._lane, self._transfer, self._stream = lane, transfer, stream
         self._outputs, self._stash = list(outputs), list(stash)
         self._end = stream.record_event()
@@ -82,21 +117,32 @@ class Work(c10d.Work):  # type: ignore[misc,name-defined]
         with cuda.stream(stream), host.no_modes():
             self._future.set_result(self._outputs)
 
-    def synchronize(self) -> None:
-        cuda.current_stream(self._stream.device).wait_event(self._end)  # First: it may join a capture.
-        self._lane.complete(self._transfer)
+    def synchronize(self, timeout: timedelta | None = None) -> None:
+        __tracebackhide__ = True
+        device = self._stream.device
+        current, numbers = cuda.current_stream(device), self.numbers
+        current.wait_event(self._end)  # First: it may join a capture.
+        waiter = None if numbers and methods.wait_holds_host(timeout) else current
+        if numbers and cuda.is_current_stream_capturing():
+            native.capture_call(lambda: calls.announce_wait(numbers, waiter), [])
+        else:
+            calls.announce_wait(numbers, waiter)
+        self._lane.complete(self._transfer, Wait((), not waiter or is_on_default_stream(device), timeout))
         self._stash.clear()
 
     block_current_stream = synchronize
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        self.synchronize()
+        __tracebackhide__ = True
+        self.synchronize(timeout)
         self.after_wait()
         return True
 
     def is_completed(self) -> bool:
         with unobserved():  # NCCL's query is not traced either.
-            return self._lane.is_done(self._transfer) and bool(self._end.query())
+            if not self._lane.is_done(self._transfer):
+                self._lane.complete(self._transfer, Wait(only_polls=True))
+            return self._transfer.is_over and bool(self._end.query())
 
     def is_success(self) -> bool:
         return True
@@ -108,8 +154,15 @@ class Work(c10d.Work):  # type: ignore[misc,name-defined]
         if _asked.only_who:
             _asked.work = self
         else:
-            self._lane.complete(self._transfer)  # Callbacks run at once, and so do their kernels.
+            # Callbacks run at once, and so do their kernels. A backward pass waits for them in the end.
+            self._lane.complete(self._transfer, Wait(is_firm=C._current_graph_task_id() >= 0))
         return self._future
+
+    def get_future_result(self) -> Any:
+        self._lane.complete(self._transfer, Wait(is_firm=False))
+        future = torch.futures.Future()  # type: ignore[var-annotated]
+        future.set_result(_SUCCESS)
+        return future
 
     def __del__(self) -> None:
         """Where nobody waits, NCCL's watchdog keeps the tensors until the collective is done."""
@@ -164,10 +217,9 @@ def _behind(handle: Any) -> Work | None:
 
 
 def _pass_on(name: str) -> None:
-    original = getattr(c10d.Work, name)
-
-    def method(self: Any) -> Any:
-        return getattr(work, name)() if (work := _behind(self)) else original(self)
+    def method(original: Any, handle: Any) -> Any:
+        __tracebackhide__ = True
+        return getattr(work, name)() if (work := _behind(handle)) else original(handle)
 
     replace_method(c10d.Work, name, method)
 
@@ -176,12 +228,23 @@ def install() -> None:
     synchronize_device = C._accelerator_synchronizeDevice
 
     def synchronize(index: int) -> None:
+        __tracebackhide__ = True
+        if _lanes:
+            calls.announce_wait(None, None)
         for lane in list(_lanes):
             if lane.stream.device_index == index:
                 lane.complete()
         synchronize_device(index)
 
     replace_bindings({"_accelerator_synchronizeDevice": synchronize})
-    for name in ("is_completed", "is_success", "result", "synchronize", "block_current_stream"):
+    for name in (
+        "is_completed",
+        "is_success",
+        "result",
+        "synchronize",
+        "block_current_stream",
+        "get_future_result",
+    ):
         _pass_on(name)
     os.register_at_fork(after_in_child=_lanes.clear)
+    os.register_at_fork(after_in_child=mailbox.close_in_fork)

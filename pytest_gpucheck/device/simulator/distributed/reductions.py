@@ -62,22 +62,17 @@ def reduction(boxed: Any, dtype: torch.dtype) -> Callable[[list[Tensor]], Tensor
     return reduce
 
 
-def _note_reduce_op(name: str) -> None:
-    original = getattr(c10d.ProcessGroup, name)
-
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        given = (getattr(value, "reduceOp", value) for value in (*args, *kwargs.values()))
-        _running.reduce_op = next((value for value in given if type(value) is c10d.ReduceOp), None)
-        try:
-            return original(self, *args, **kwargs)
-        finally:
-            _running.reduce_op = None
-
-    replace_method(c10d.ProcessGroup, name, method)
+def _note_reduce_op(original: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    given = (getattr(value, "reduceOp", value) for value in (*args, *kwargs.values()))
+    _running.reduce_op = next((value for value in given if type(value) is c10d.ReduceOp), None)
+    try:
+        return original(group, *args, **kwargs)
+    finally:
+        _running.reduce_op = None
 
 
 def install() -> None:
     if not hasattr(c10d.ReduceOp, "unbox"):
         for name in [name for name in vars(c10d.ProcessGroup) if "reduce" in name and "__" not in name]:
-            _note_reduce_op(name)
+            replace_method(c10d.ProcessGroup, name, _note_reduce_op)

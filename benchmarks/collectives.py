@@ -1,0 +1,161 @@
+"""What the collectives check costs, and how soon it reports a deadlock.
+
+    python benchmarks/collectives.py [cost] [memory] [deadlock] [--calls N]
+
+cost      The CPU time that the check adds to an all_reduce on the simulator, with the judging, against
+          what TORCH_DISTRIBUTED_DEBUG=DETAIL adds to one on gloo.
+memory    The peak memory of a rank and of the judge, after a tenth of the calls and after all of them.
+deadlock  The time from the last of 8 ranks' blocking until the finding is there.
+"""
+
+import argparse
+import contextlib
+import io
+import multiprocessing
+import os
+import resource
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from pytest_gpucheck import checking
+
+FORK = multiprocessing.get_context("fork")
+
+
+def in_forks(count: int, function: Callable[..., Any], *arguments: Any) -> list[Any]:
+    """Returns what `function(number, *arguments)` returns in each."""
+    results = FORK.SimpleQueue()
+
+    def run(number: int) -> None:
+        results.put((number, function(number, *arguments)))
+
+    processes = [FORK.Process(target=run, args=(number,)) for number in range(count)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+        assert not process.exitcode
+    return [result for _, result in sorted(results.get() for _ in processes)]
+
+
+def on_ranks(size: int, backend: str, worker: Callable[..., Any], *arguments: Any) -> list[Any]:
+    def run(rank: int, store: str) -> Any:
+        if backend == "nccl":
+            torch.cuda.set_device(rank)
+        dist.init_process_group(backend, store, rank=rank, world_size=size)
+        try:
+            return worker(torch.ones(16, device="cuda" if backend == "nccl" else "cpu"), *arguments)
+        finally:
+            dist.destroy_process_group()
+
+    with tempfile.TemporaryDirectory() as folder:
+        return in_forks(size, run, f"file://{folder}/store")
+
+
+def simulated(checks: str = "collectives") -> Any:
+    return checking(fail=False, device="sim", sim_devices=8, checks=checks)
+
+
+def peak_memory() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def reduce_often(values: torch.Tensor, calls: int) -> tuple[float, float, float]:
+    """Returns the CPU time, and the peak memory early and late."""
+    dist.all_reduce(values.zero_())
+    start = time.process_time()
+    for call in range(calls):
+        dist.all_reduce(values)
+        if call == calls // 10:
+            early = peak_memory()
+    return time.process_time() - start, early, peak_memory()
+
+
+def time_on_simulator(_: int, checks: str, calls: int) -> tuple[float, float]:
+    with simulated(checks) as report:
+        seconds = sum(result[0] for result in on_ranks(2, "nccl", reduce_often, calls))
+        start = time.process_time()
+    assert not report.findings and not report.unchecked
+    return seconds, time.process_time() - start
+
+
+def time_on_gloo(_: int, level: Any, calls: int) -> Any:
+    dist.set_debug_level(level)
+    return sum(result[0] for result in on_ranks(2, "gloo", reduce_often, calls))
+
+
+def cost(calls: int, rounds: int = 3) -> bool:
+    ours, theirs, plain = [], [], []
+    for _ in range(rounds):
+        without, checked = (
+            sum(in_forks(1, time_on_simulator, checks, calls)[0]) for checks in ("races", "races,collectives")
+        )
+        off, detail = (
+            in_forks(1, time_on_gloo, level, calls)[0]
+            for level in (dist.DebugLevel.OFF, dist.DebugLevel.DETAIL)
+        )
+        ours.append(checked - without)
+        theirs.append(detail - off)
+        plain.append(without)
+    ours, theirs, plain = (statistics.median(times) / calls / 2 * 1e6 for times in (ours, theirs, plain))
+    print(f"CPU time for one call on one rank: {plain:.0f} us on the simulator without the check")
+    print(f"The check adds {ours:.0f} us, and DETAIL adds {theirs:.0f} us: a ratio of {ours / theirs:.2f}")
+    return ours < theirs
+
+
+def memory_of(_: int, calls: int) -> tuple[float, ...]:
+    with simulated() as report:
+        (_, early, late), _ = on_ranks(2, "nccl", reduce_often, calls)
+        before = peak_memory()
+    assert not report.findings and not report.unchecked
+    return early, late, before, peak_memory()
+
+
+def memory(calls: int) -> bool:
+    early, late, before, after = in_forks(1, memory_of, calls)[0]
+    print(f"Peak memory of a rank: {early:.1f} MiB after {calls // 10} calls, {late:.1f} MiB after {calls}")
+    print(f"Peak memory of the judge: {before:.1f} MiB before it reads the log, {after:.1f} MiB after")
+    return max(late - early, after - before) < 8
+
+
+def receive_first(values: torch.Tensor) -> float:
+    dist.barrier()
+    blocked = time.monotonic()
+    with contextlib.suppress(dist.DistBackendError):
+        dist.recv(values, (dist.get_rank() - 1) % dist.get_world_size())
+    return blocked
+
+
+def time_of_deadlock(_: int) -> float:
+    with contextlib.redirect_stderr(io.StringIO()), simulated() as report:
+        blocked = max(on_ranks(8, "nccl", receive_first))
+    assert [finding.rule for finding in report.findings] == ["collective-deadlock"]
+    return time.monotonic() - blocked
+
+
+def deadlock(_: int) -> bool:
+    (seconds,) = in_forks(1, time_of_deadlock)
+    print(f"A circle of 8 ranks: all had ended, with the finding, {seconds:.1f} s after the last blocked")
+    return seconds < 10
+
+
+def main() -> bool:
+    parts = {"cost": (cost, 2_000), "memory": (memory, 100_000), "deadlock": (deadlock, 0)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    parser.add_argument("--calls", type=int)
+    arguments = parser.parse_args()
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    met = [parts[name][0](arguments.calls or parts[name][1]) for name in arguments.parts]
+    return not all(met)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
