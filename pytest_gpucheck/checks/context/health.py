@@ -46,6 +46,7 @@ class Health:
         self._devices = range(devices)
         self._unheard = unheard
         self._captures: list[Capture] = []
+        self.met_unknown_capture = False
 
     def follow_captures(self, until: contextlib.ExitStack) -> None:
         until.enter_context(graph_calls.following(began=self._began, ended=self._ended))
@@ -80,7 +81,8 @@ class Health:
             try:
                 current = _C._cuda_getDevice()
                 if _C._cuda_hasPrimaryContext(current) and _C._cuda_isCurrentStreamCapturing():
-                    return ""  # Begun where we could not see it.
+                    self.met_unknown_capture = True
+                    return ""
                 if debug_mode:
                     _C._cuda_set_sync_debug_mode(0)
                 for device in filter(_C._cuda_hasPrimaryContext, self._devices):

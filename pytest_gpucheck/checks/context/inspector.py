@@ -134,6 +134,9 @@ class Inspector:
     def after_phase(self, phase: Phase) -> None:
         if phase == "call" or (phase == "teardown" and self._ran_since_verdict):
             self.look_for_sticky_error()
+        if self._health and self._health.met_unknown_capture:
+            self._health.met_unknown_capture = False
+            self.results.append(Unchecked("a graph capture is open whose start was not seen"))
         excinfo = self.current_call.excinfo if self.current_call else None
         if reason := self._reason_to_skip(excinfo.value if excinfo else None, phase == "teardown"):
             self.results.append(Unchecked(reason, skips=True))

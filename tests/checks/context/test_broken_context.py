@@ -38,8 +38,10 @@ def test_unfinished_capture():
     assert results(outcome) == {
         "finished_capture": "passed",
         "capture_that_an_error_ends": "passed",
+        "unseen_capture": "passed",
         "culprit": "failed",
         "cuda_later": "skipped",
         "cpu_later": "passed",
     }
+    assert "a graph capture is open whose start was not seen" in outcome.unchecked("test_unseen_capture")
     assert "test_capture.py::test_culprit left a CUDA graph capture unfinished" in outcome.output

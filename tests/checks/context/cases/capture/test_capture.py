@@ -16,6 +16,19 @@ def test_capture_that_an_error_ends():
             x.add_(1).view(3)
 
 
+@pytest.fixture
+def begun_behind_torchs_back():
+    x, graph = torch.ones(2, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch._C._CUDAGraph.capture_begin(graph)
+        yield x
+        torch._C._CUDAGraph.capture_end(graph)
+
+
+def test_unseen_capture(begun_behind_torchs_back):
+    begun_behind_torchs_back.add_(1)
+
+
 def test_culprit():
     x, graph = torch.ones(2, device="cuda"), torch.cuda.CUDAGraph()
     with pytest.raises(RuntimeError), torch.cuda.stream(torch.cuda.Stream()):
