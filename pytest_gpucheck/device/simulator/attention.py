@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -9,7 +11,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from pytest_gpucheck.device.gaps import NotSimulated
+from pytest_gpucheck.device.simulator.library import native
 from pytest_gpucheck.device.simulator.operators import override
+from pytest_gpucheck.device.simulator.patching import C, replace_bindings
 
 _aten: Any = torch.ops.aten
 
@@ -67,6 +71,38 @@ def _backward(
     return (*map(_sequence_major, gradients), None)
 
 
+def _asks_about(backend: Any) -> Callable[..., bool]:
+    def can_use(call: Any, debug: bool = False) -> bool:
+        tensors = [
+            tensor for tensor in (call.query, call.key, call.value, call.attn_mask) if tensor is not None
+        ]
+        return bool(
+            native.attention_fits(int(backend), [tensor._cdata for tensor in tensors], call.is_causal)
+        )
+
+    return can_use
+
+
+def _unless_it_is_required(call: Any, debug: bool = False) -> bool:
+    if call.query.is_nested and not C._get_math_sdp_enabled():
+        raise NotSimulated("fused attention on jagged tensors")
+    return False
+
+
+def keep_to_the_public_function(module: ModuleType) -> None:
+    """Told that a fused kernel fits, these parts of torch would call it directly."""
+    for kind in ("flash", "efficient", "cudnn"):
+        setattr(module, f"can_use_{kind}_attention", _unless_it_is_required)
+
+
 def install() -> None:
+    replace_bindings(
+        {
+            "_is_flash_attention_available": lambda: True,
+            "_can_use_flash_attention": _asks_about(C._SDPBackend.FLASH_ATTENTION),
+            "_can_use_mem_efficient_attention": _asks_about(C._SDPBackend.EFFICIENT_ATTENTION),
+            "_can_use_cudnn_attention": _asks_about(C._SDPBackend.CUDNN_ATTENTION),
+        }
+    )
     override("aten::_scaled_dot_product_efficient_attention", _forward)
     override("aten::_scaled_dot_product_efficient_attention_backward", _backward)

@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from pytest_gpucheck.device.simulator.library import native
 from pytest_gpucheck.device.simulator.patching import C, refusal
@@ -101,10 +103,24 @@ def _name_missing_kernels() -> None:
             override(name, refusal(f"{name}, which has no CPU kernel"))
 
 
+def _read_rules() -> None:
+    """A newer torch may have gained a kernel, so there a refusal makes the test not checked."""
+    _, version, rules = (
+        Path(__file__).with_name("operator_rules.txt").read_text(encoding="utf-8").split("\n", 2)
+    )
+    known = ".".join(version.split()[1].split(".")[:2])
+    is_newer = TorchVersion(".".join(torch.__version__.split(".")[:2])) > known
+    doubt = f"a call that CUDA refuses in torch {known}, and may accept in this newer one"
+    native.read_operator_rules(rules, doubt if is_newer else "")
+
+
 def install() -> None:
+    _read_rules()
     native.register_kernels([name for name in C._dispatch_get_all_op_names() if name.startswith("aten::")])
     _name_missing_kernels()
     override("inductor::resize_storage_bytes_", _resize_storage)
+    for name in ("aten::bmm.out", "aten::baddbmm.out", "aten::_spsolve"):
+        override(name, refusal(f"{name} on compressed sparse tensors"), "SparseCsrCUDA")
     override("aten::native_dropout", _dropout)
     for product in ("mm", "bmm", "addmm", "baddbmm"):
         override(f"aten::{product}.dtype", _product_in(getattr(torch, product)))

@@ -149,7 +149,7 @@ def _claim_cudnn() -> None:
         }
     )
     replace(cudnn.m, "version", lambda: _CUDNN_VERSION)
-    replace(cudnn.m, "is_acceptable", lambda tensor: False)
+    replace(cudnn.m, "_init", lambda: True)
 
 
 def _workspace_size(card: Card) -> int:
@@ -202,10 +202,6 @@ def install(devices: int, card: Card) -> None:
             "_nccl_version": lambda: _NCCL_VERSION,
             "_nccl_version_suffix": lambda: b"",
             "_cuda_tunableop_is_enabled": lambda: False,
-            # Torch then keeps to the public attention function, and calls no kernel directly.
-            "_can_use_flash_attention": lambda *parameters: False,
-            "_can_use_mem_efficient_attention": lambda *parameters: False,
-            "_can_use_cudnn_attention": lambda *parameters: False,
         }
     )
     cuda._cached_device_count = devices

@@ -43,7 +43,7 @@ def start(devices: int, card: Card) -> str:
         raise CannotStart("it does not work with torch's ROCm build.")
     if cuda.is_initialized():
         raise CannotStart("a plugin or conftest has already used the real GPU.")
-    native.install(devices, card.total_memory, gaps.message(""))
+    native.install(devices, card.capability, card.total_memory, gaps.message(""))
     gaps.add_source(native.take_gaps)
     try:
         runtime.install(devices, card)
@@ -59,6 +59,8 @@ def start(devices: int, card: Card) -> str:
             {
                 "torch._dynamo.device_interface": compiler.update_device_interface,
                 "torch._inductor.compile_fx": compiler.stand_in_for_inductor,
+                "torch.nn.attention.bias": attention.keep_to_the_public_function,
+                "torch.nested._internal.sdpa": attention.keep_to_the_public_function,
                 "torch.utils.cpp_extension": building.install,
                 "triton": _run_triton_on_the_engine,
             }

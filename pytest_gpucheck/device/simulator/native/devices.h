@@ -9,6 +9,7 @@ namespace simulator {
 
 constexpr int kMaxDevices = 8;
 inline int device_count = 0;
+inline int compute_capability = 80;
 inline std::atomic<bool> has_context[kMaxDevices];
 inline thread_local DeviceIndex current_device = 0;
 inline thread_local StreamId current_streams[kMaxDevices] = {};  // A stream's id is also its handle.

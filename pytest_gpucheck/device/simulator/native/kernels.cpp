@@ -1,12 +1,9 @@
 // Registers a CUDA kernel for each operator, over torch's own where the build has them.
-#include <ATen/Context.h>
-#include <ATen/SDPBackend.h>
-#include <ATen/native/transformers/attention.h>
-#include <ATen/ops/_fused_sdp_choice_native.h>
 #include <torch/library.h>
 
 #include <thread>
 
+#include "attention.h"
 #include "entries.h"
 #include "on_host.h"
 
@@ -36,6 +33,14 @@ Tensor empty_strided(IntArrayRef size, IntArrayRef stride, std::optional<ScalarT
 }
 
 void record_stream(Tensor& tensor, Stream stream) { device_memory.recordStream(tensor.storage().data_ptr(), stream); }
+
+// The value may be on any device, since the host reads it.
+Tensor& masked_fill(Tensor& self, const Tensor& mask, const Tensor& value) {
+  TORCH_CHECK(value.dim() == 0, "masked_fill_ only supports a 0-dimensional value tensor, but got tensor with ", value.dim(),
+              " dimension(s).");
+  TORCH_CHECK(!self.is_cpu(), "masked_fill_: Expected inputs to be on same device");
+  return self.masked_fill_(mask, value.item());
+}
 
 void refuse_operator(const OperatorHandle& op, Stack*) {
   not_simulated(str(op.operator_name(), ", which has no CPU kernel"));
@@ -89,6 +94,10 @@ std::optional<torch::CppFunction> cuda_kernel(const OperatorHandle& op) {
   if (name == "aten::empty.memory_format") return CppFunction(TORCH_FN(empty));
   if (name == "aten::empty_strided") return CppFunction(TORCH_FN(empty_strided));
   if (name == "aten::record_stream") return CppFunction(TORCH_FN(record_stream));
+  if (name == "aten::masked_fill_.Tensor") return CppFunction(TORCH_FN(masked_fill));
+  if (name == "aten::fill_.Tensor" || name == "aten::index_fill_.int_Tensor")
+    return CppFunction::makeFromBoxedFunction<&run_as_it_is<DispatchKey::CPU>>();
+  if (name.starts_with("aten::") && rule_book.has(name.substr(6), "missing") && rule_book.doubt.empty()) return std::nullopt;
   if (name == "aten::copy_") return CppFunction::makeFromBoxedFunctor(std::make_unique<Copy>(op));
   // The bodies of these composite operators choose a CUDA-only path by the device's type.
   // Not `convolution`: the tracer passes over it, and records the `_convolution` that it calls.
@@ -112,25 +121,24 @@ void register_kernel(const OperatorName& name, DispatchKey key, torch::CppFuncti
   library->impl(toString(name).c_str(), std::move(kernel));
 }
 
-// Attention asks this stub, not the dispatcher, which kernel to use. Where the CPU would take its fused one, the
-// answer is the memory-efficient kernel, which attention.py provides.
-void choose_attention_kernels() {
-  at::native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr(
-      [](const Tensor& query, const Tensor& key, const Tensor& value, const std::optional<Tensor>& mask, double dropout,
-         bool is_causal, std::optional<double> scale, bool) {
-        auto& allowed = at::globalContext();
-        bool is_fused = allowed.userEnabledMemEfficientSDP() && allowed.userEnabledMathSDP() && query.scalar_type() != kDouble &&
-                        at::native::_fused_sdp_choice_cpp(query, key, value, mask, dropout, is_causal, scale, false) ==
-                            int64_t(at::SDPBackend::flash_attention);
-        return int64_t(is_fused ? at::SDPBackend::efficient_attention : at::SDPBackend::math);
-      });
-}
-
 }  // namespace
 
 void install_kernels() {
   SetAllocator(kCPU, new LimitedCpuAllocator, 0);
   choose_attention_kernels();
+}
+
+void read_operator_rules(const std::string& text, const std::string& doubt) {
+  rule_book.read(text);
+  rule_book.doubt = doubt;
+}
+
+bool attention_fits(int backend, const std::vector<uintptr_t>& tensors, bool is_causal) {
+  auto tensor = [&](size_t index) {
+    return Tensor::wrap_tensor_impl(intrusive_ptr<TensorImpl, UndefinedTensorImpl>::reclaim_copy((TensorImpl*)tensors.at(index)));
+  };
+  auto mask = tensors.size() > 3 ? std::optional(tensor(3)) : std::nullopt;
+  return Attention{tensor(0), tensor(1), tensor(2), mask, is_causal}.fits(at::SDPBackend(backend));
 }
 
 void register_kernels(const std::vector<std::string>& names) {

@@ -16,8 +16,9 @@ using namespace py::literals;
 namespace simulator {
 namespace {
 
-void install(int devices, size_t capacity, std::string gap_prefix) {
+void install(int devices, int capability, size_t capacity, std::string gap_prefix) {
   device_count = devices;
+  compute_capability = capability;
   device_memory.capacity = capacity;
   forever<Gaps>().prefix = std::move(gap_prefix);
   install_backend();
@@ -232,6 +233,8 @@ PYBIND11_MODULE(gpucheck_simulator, m) {
   py::register_local_exception_translator(raise_as_torch_does);
   m.def("install", install);
   m.def("register_kernels", register_kernels);
+  m.def("read_operator_rules", read_operator_rules);
+  m.def("attention_fits", attention_fits);
   m.def("kernels_work", kernels_work);
   m.def("drain_autograd_threads", drain_autograd_threads, py::call_guard<py::gil_scoped_release>());
   m.def("take_gaps", [] {

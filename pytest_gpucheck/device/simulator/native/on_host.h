@@ -5,6 +5,7 @@
 
 #include "pinned.h"
 #include "quirks.h"
+#include "rules.h"
 #include "workspaces.h"
 
 namespace simulator {
@@ -40,13 +41,14 @@ inline void run_watched(ArrayRef<KernelWatcher> watchers, const KernelCall& call
 struct Launch {
   const OperatorHandle& op;
   HostKernel kernel;
+  const OperatorRules& rules;
   int generator_index;
   std::optional<uint32_t> seed;
 
   void operator()(Stack& call) const {
     InsideKernel inside;
     if (seed) call[generator_index] = at::detail::createCPUGenerator(*seed);
-    kernel(op, &call);
+    rules.run(op, kernel, &call);
   }
 };
 
@@ -54,6 +56,7 @@ class OnHost : public OperatorKernel {
  public:
   explicit OnHost(const OperatorHandle& op)
       : kernel_(host_kernel(op)),
+        rules_(op.schema()),
         waits_(wait_rule(op)),
         check_devices_(device_rule(op)),
         uses_blas_(uses_blas(op)),
@@ -70,6 +73,7 @@ class OnHost : public OperatorKernel {
     Stack arguments(std::make_move_iterator(first), std::make_move_iterator(stack->end()));
     stack->erase(first, stack->end());
     Device device = device_of(op, arguments);
+    rules_.check_determinism(arguments);
     OnDevice selected(device.index());
     Stream stream = current_stream();
     bool waits = waits_ && waits_(arguments);
@@ -79,7 +83,7 @@ class OnHost : public OperatorKernel {
 
     auto random = random_state(arguments);
     if (view.graph) prepare_capture(*view.graph, arguments, random);
-    Launch launch{op, kernel_, generator_index_, draw(random)};
+    Launch launch{op, kernel_, rules_, generator_index_, draw(random)};
     Stack call = on_host(view, arguments);
     auto run = [&] {
       launch(call);
@@ -106,10 +110,12 @@ class OnHost : public OperatorKernel {
   // Also raises the errors that a GPU raises for these arguments.
   Device device_of(const OperatorHandle& op, const Stack& arguments) const {
     std::optional<Device> device, stray;
+    bool has_cpu_scalar = false;
     for (size_t i = 0; i < written_.size(); i++) {
       each_tensor(arguments[i], [&](const Tensor& tensor) {
         if (!tensor.is_cuda()) {
           if (tensor.dim() > 0 || written_[i]) stray = tensor.device();
+          else has_cpu_scalar = true;
           return;
         }
         if (touches_data_ && tensor.numel() && !tensor.storage().data() && !tensor._is_zerotensor())
@@ -121,6 +127,9 @@ class OnHost : public OperatorKernel {
     TORCH_CHECK(device, "Expected a 'cpu' device type for generator but found 'cuda'");
     if (check_devices_) check_devices_(arguments);
     else if (stray) require_same_device(*device, *stray, op.schema().name());
+    for (size_t i = 0; has_cpu_scalar && i < written_.size(); i++)
+      if (arguments[i].isTensor() && arguments[i].toTensor().defined() && arguments[i].toTensor().is_cpu())
+        rules_.check_cpu_scalar(op.schema().arguments()[i], arguments[i].toTensor(), *device);
     return *device;
   }
 
@@ -166,9 +175,9 @@ class OnHost : public OperatorKernel {
                                    std::shared_ptr<RandomState> random) const {
     HostView view;
     view.aliases_pinned = true;
-    return [op, random, kernel = kernel_, generator_index = generator_index_, inputs = on_host(view, arguments),
+    return [op, random, kernel = kernel_, &rules = rules_, generator_index = generator_index_, inputs = on_host(view, arguments),
             outputs = on_host(view, results)] {
-      Launch launch{op, kernel, generator_index, draw(random)};
+      Launch launch{op, kernel, rules, generator_index, draw(random)};
       auto run = [&] {
         InsideKernel inside;
         InferenceMode any_tensor_is_writable;
@@ -187,6 +196,7 @@ class OnHost : public OperatorKernel {
   }
 
   HostKernel kernel_;
+  OperatorRules rules_;
   WaitRule waits_;
   DeviceRule check_devices_;
   bool uses_blas_, touches_data_;

@@ -1,20 +1,13 @@
 // Where a GPU's operator differs from the CPU's: the devices that it accepts, when it makes the host wait,
-// and the types that it takes.
+// and how it computes. The types that it takes are in rules.h.
 #pragma once
-#include <ATen/core/dispatch/Dispatcher.h>
-
-#include "host_view.h"
+#include "widening.h"
 
 namespace simulator {
 
 inline bool is_named(const OperatorHandle& op, std::initializer_list<std::string_view> names) {
   std::string_view full = op.schema().name();
   return full.starts_with("aten::") && std::ranges::find(names, full.substr(6)) != names.end();
-}
-
-// The batch norm family writes its statistics without saying so in the schema.
-inline bool is_written(const Argument& argument) {
-  return (argument.alias_info() && argument.alias_info()->isWrite()) || argument.name().starts_with("running_");
 }
 
 inline bool only_changes_metadata(const OperatorHandle& op) { return is_named(op, {"resize_", "set_", "is_set_to"}); }
@@ -109,9 +102,7 @@ inline WaitRule wait_rule(const OperatorHandle& op) {
   if (is_named(op, {"index"})) return indexing_waits;
   if (is_named(op, {"_index_put_impl_"})) return index_put_waits;
   if (is_named(op, {"repeat_interleave"})) return [](const Stack& arguments) { return arguments[1].isNone(); };
-  // These read a tensor's value on the host: to fill with it, or to check it.
-  if (is_named(op, {"masked_fill_", "index_fill_"}))
-    return [](const Stack& arguments) { return arguments.back().isTensor() && arguments.back().toTensor().is_cuda(); };
+  // It reads the deviations on the host, to check them.
   if (is_named(op, {"normal"}))
     return [](const Stack& arguments) { return arguments[1].isTensor() && arguments[1].toTensor().is_cuda(); };
   if (is_named(op, {"isin"}))
@@ -128,59 +119,7 @@ inline WaitRule wait_rule(const OperatorHandle& op) {
   return nullptr;
 }
 
-// ---- Types ----
-
-// Runs on CPU tensors. The stack holds this call's arguments and nothing else.
-using HostKernel = void (*)(const OperatorHandle&, Stack*);
-
-inline void run_cpu_kernel(const OperatorHandle& op, Stack* stack) {
-  DispatchKeySet keys(DispatchKey::CPU);
-  auto add_layout = [&](const IValue& value) {
-    if (value.isTensor() && is_sparse(value.toTensor()))
-      keys = keys.add(value.toTensor().is_sparse() ? DispatchKey::SparseCPU : DispatchKey::SparseCsrCPU);
-  };
-  for (const IValue& value : *stack) {
-    add_layout(value);
-    if (value.isList()) std::ranges::for_each(value.toListRef(), add_layout);
-  }
-  op.redispatchBoxed(keys, stack);
-}
-
-// Runs the kernel with each tensor in the type that `widen` gives, and returns results in the first one's own type.
-inline void run_widened(const OperatorHandle& op, Stack* stack, ScalarType (*widen)(ScalarType)) {
-  std::optional<ScalarType> narrow;
-  std::vector<std::pair<Tensor, Tensor>> written;
-  for (size_t i = 0; i < stack->size(); i++) {
-    map_tensors((*stack)[i], [&](const Tensor& tensor) {
-      if (widen(tensor.scalar_type()) == tensor.scalar_type()) return tensor;
-      for (auto& [original, wide] : written)
-        if (original.is_same(tensor)) return wide;
-      if (!narrow) narrow = tensor.scalar_type();
-      Tensor wide = tensor.to(widen(tensor.scalar_type()));
-      if (is_written(op.schema().arguments()[i])) written.emplace_back(tensor, wide);
-      return wide;
-    });
-  }
-  run_cpu_kernel(op, stack);
-  if (!narrow) return;
-  for (auto& [original, wide] : written) {
-    if (original.sizes() != wide.sizes()) original.resize_(wide.sizes());
-    original.copy_(wide);
-  }
-  for (IValue& result : *stack) {
-    map_tensors(result, [&](const Tensor& tensor) {
-      for (auto& [original, wide] : written)
-        if (wide.is_same(tensor)) return original;
-      if (tensor.scalar_type() == widen(*narrow)) return tensor.to(*narrow);
-      if (*narrow == kHalf && tensor.scalar_type() == kComplexFloat) return tensor.to(kComplexHalf);
-      return *narrow == kComplexHalf && tensor.scalar_type() == kFloat ? tensor.to(kHalf) : tensor;
-    });
-  }
-}
-
-inline ScalarType half_to_float(ScalarType type) {
-  return type == kHalf || type == kBFloat16 ? kFloat : type == kComplexHalf ? kComplexFloat : type;
-}
+// ---- Computing ----
 
 inline bool all_tensors_are(ScalarType type, Stack* stack) {
   return std::ranges::all_of(*stack, [&](const IValue& value) {
@@ -201,8 +140,51 @@ inline void run_norm(const OperatorHandle& op, Stack* stack) {
   run_widened(op, stack, [](ScalarType) { return kDouble; });
 }
 
-inline void run_histogram(const OperatorHandle& op, Stack* stack) {
-  run_widened(op, stack, [](ScalarType type) { return isIntegralType(type, false) ? kDouble : type; });
+inline void run_integer_product(const OperatorHandle& op, Stack* stack) {
+  const Tensor &left = (*stack)[0].toTensor(), &right = (*stack)[1].toTensor();
+  if (left.dim() == 2 && right.dim() == 2) {
+    TORCH_CHECK(left.size(0) > 16, "self.size(0) needs to be greater than 16, but got ", left.size(0));
+    TORCH_CHECK(left.size(1) % 8 == 0, "self.size(1) needs to be greater than 0 and a multiple of 8, but got ", left.size(1));
+    TORCH_CHECK(right.size(1) % 8 == 0, "mat2.size(1) needs to be greater than 0 and a multiple of 8, but got ", right.size(1));
+  }
+  run_cpu_kernel(op, stack);
+}
+
+inline void run_scaled_product(const OperatorHandle& op, Stack* stack) {
+  TORCH_CHECK(compute_capability >= 89,
+              "torch._scaled_mm is only supported on CUDA devices with compute capability >= 9.0 or 8.9, or ROCm MI300+");
+  run_cpu_kernel(op, stack);
+}
+
+// A GPU raises no error for an integer division by zero, whose result is undefined.
+inline void run_division(const OperatorHandle& op, Stack* stack) {
+  auto is_integral = [](const IValue& value) { return value.isTensor() && isIntegralType(value.toTensor().scalar_type(), true); };
+  bool rounds = op.schema().name().find("::div") == std::string::npos || (stack->size() > 2 && (*stack)[2].isString());
+  if (rounds && is_integral((*stack)[0]) && is_integral((*stack)[1])) {
+    Tensor divisor = (*stack)[1].toTensor();
+    if (!is_sparse(divisor) && !divisor.unsafeGetTensorImpl()->is_wrapped_number() && !divisor.all().item<bool>())
+      (*stack)[1] = divisor.masked_fill(divisor.eq(0), 1);
+  }
+  run_cpu_kernel(op, stack);
+}
+
+// The CPU wants the weights and the statistics of a half-precision input in one type.
+inline void run_batch_norm(const OperatorHandle& op, Stack* stack) {
+  Stack arguments = *stack;
+  try {
+    run_cpu_kernel(op, stack);
+  } catch (const Error& error) {
+    std::string_view text = error.what_without_backtrace();
+    ScalarType type = arguments[0].toTensor().scalar_type();
+    if (half_to_float(type) == type || (!text.starts_with("expected scalar type") && !text.starts_with("mixed dtype"))) throw;
+    *stack = std::move(arguments);
+    run_widened(op, stack, half_to_float);
+  }
+}
+
+inline void run_least_squares(const OperatorHandle& op, Stack* stack) {
+  if ((*stack)[3].isNone()) (*stack)[3] = "gels";  // CUDA's only driver, which finds no rank.
+  run_cpu_kernel(op, stack);
 }
 
 inline void run_softmax(const OperatorHandle& op, Stack* stack) {
@@ -232,37 +214,21 @@ inline void run_assert(const OperatorHandle& op, Stack* stack) {
   }
 }
 
-// A GPU takes half precision in many operators where the CPU does not.
-inline void run_with_half(const OperatorHandle& op, Stack* stack) {
-  bool has_half = std::ranges::any_of(*stack, [](const IValue& value) {
-    return value.isTensor() && value.toTensor().defined() &&
-           half_to_float(value.toTensor().scalar_type()) != value.toTensor().scalar_type();
-  });
-  if (!has_half) return run_cpu_kernel(op, stack);
-  Stack arguments = *stack;
-  try {
-    run_cpu_kernel(op, stack);
-  } catch (const Error& error) {
-    std::string_view text = error.what_without_backtrace();
-    auto says = [&](std::string_view words) { return text.find(words) != text.npos; };
-    if (!says("Half") && !says("BFloat16")) throw;
-    if (!says("not implemented for") && !says("FFT doesn't support") && !says("Unsupported dtype")) throw;
-    *stack = std::move(arguments);
-    run_widened(op, stack, half_to_float);
-  }
-}
-
 inline HostKernel host_kernel(const OperatorHandle& op) {
   if (is_named(op, {"mm", "bmm", "addmm", "addmm_", "baddbmm", "baddbmm_", "addbmm", "addmv", "_convolution",
                     "convolution_backward"}))
     return run_product;
   if (is_named(op, {"linalg_vector_norm"})) return run_norm;
-  if (is_named(op, {"histc"})) return run_histogram;
+  if (is_named(op, {"_int_mm"})) return run_integer_product;
+  if (is_named(op, {"_scaled_mm", "_scaled_mm_v2"})) return run_scaled_product;
+  if (is_named(op, {"div", "div_", "floor_divide", "floor_divide_", "fmod", "fmod_", "remainder", "remainder_"})) return run_division;
+  if (is_named(op, {"native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update", "native_batch_norm_backward"}))
+    return run_batch_norm;
+  if (is_named(op, {"linalg_lstsq"})) return run_least_squares;
   if (is_named(op, {"_softmax", "_log_softmax"})) return run_softmax;
   if (is_named(op, {"_softmax_backward_data", "_log_softmax_backward_data"})) return run_softmax_backward;
   if (is_named(op, {"_assert_async"})) return run_assert;
-  if (op.schema().name().find("linalg") != std::string::npos) return run_cpu_kernel;  // A GPU has no half there either.
-  return run_with_half;
+  return run_cpu_kernel;
 }
 
 }  // namespace simulator

@@ -171,3 +171,21 @@ def test_compiled_operators_of_another_library():
     image = torch.ones(1, 1, 8, 8, device="cuda", requires_grad=True)
     ops.roi_align(image, [boxes], 2).sum().backward()
     assert image.grad.sum().item() == pytest.approx(12)
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_widened_results_have_the_type_that_a_gpu_gives():
+    halves = torch.tensor([1 + 1j, 4j], device="cuda").chalf()
+    assert halves.sum().dtype == halves.real.sum(dtype=torch.chalf).dtype == halves.exp().dtype == torch.chalf
+    assert halves.sum().cfloat().item() == 1 + 5j and (halves / halves.cdouble()).dtype == torch.cdouble
+    flags = torch.tensor([True, False, True], device="cuda")
+    assert flags.abs().equal(flags) and flags.median().dtype == torch.bool
+
+
+def test_a_bias_with_a_fused_kernel_of_its_own():
+    from torch.nn.attention.bias import causal_lower_right
+
+    query, key = (torch.randn(1, 1, length, 8, device="cuda").half() for length in (2, 4))
+    mask = torch.ones(2, 4, dtype=torch.bool, device="cuda").tril(2)
+    expected = F.scaled_dot_product_attention(query, key, key, mask)
+    assert_close(F.scaled_dot_product_attention(query, key, key, causal_lower_right(2, 4)), expected)

@@ -56,10 +56,10 @@ def test_padded_inference_and_packed_sequences():
     "backend", [SDPBackend.MATH, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 )
 def test_attention_backends(backend):
-    q = torch.randn(1, 2, 4, 8)
+    q = torch.randn(1, 2, 4, 8).half()
     with sdpa_kernel(backend):
         actual = F.scaled_dot_product_attention(*[q.cuda()] * 3, is_causal=True)
-    assert_close(actual.cpu(), F.scaled_dot_product_attention(q, q, q, is_causal=True))
+    assert_close(actual.cpu(), F.scaled_dot_product_attention(*[q.float()] * 3, is_causal=True).half())
 
 
 @pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"attn_mask": torch.eye(5, 7) > 0}])
