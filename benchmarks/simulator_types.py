@@ -1,8 +1,9 @@
 """Whether the simulated A100 accepts and refuses the types that OpInfo lists for CUDA.
 
-python benchmarks/simulator_types.py [--samples N] [ENTRY ...]
+python benchmarks/simulator_types.py [--samples N] [--real] [ENTRY ...]
 Needs expecttest and hypothesis. As in torch's own test of these lists, a listed type must pass one sample,
-and any other must fail one. Samples are tried until that has happened.
+and any other must fail one. Samples are tried until that has happened. That test never tries a
+complex32 that is not listed, so such a list says nothing about it.
 """
 
 from __future__ import annotations
@@ -48,8 +49,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--samples", type=int, default=40, help="at most, per entry and type")
     parser.add_argument("entries", nargs="*")
+    parser.add_argument(
+        "--real", action="store_true", help="ask a GPU, or nullcuda, whether the lists are right"
+    )
     options = parser.parse_args()
-    simulator.install(1)
+    if not options.real:
+        simulator.install(1)
     warnings.simplefilter("ignore")
     from torch.testing._internal.common_dtype import all_types_and_complex_and
     from torch.testing._internal.common_methods_invocations import op_db
@@ -60,6 +65,8 @@ def main() -> int:
             continue
         notes = collections.defaultdict(list)
         for dtype in all_types_and_complex_and(torch.bool, torch.half, torch.bfloat16, torch.chalf):
+            if dtype is torch.chalf and dtype not in entry.supported_dtypes("cuda"):
+                continue
             kind, error = verdict(entry, dtype, options.samples)
             counts[kind] += 1
             if kind.startswith(("wrongly", "not")):

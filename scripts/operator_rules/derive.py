@@ -150,13 +150,13 @@ def refused_scalars(rows: list[Row]) -> Iterator[Rule]:
 
 
 def only_on_the_cpu() -> Iterator[Rule]:
+    runs = torch._C._dispatch_has_computed_kernel_for_dispatch_key
     for name in torch._C._dispatch_get_all_op_names():
-        is_missing = has_kernel(name, "CPU") and not torch._C._dispatch_has_computed_kernel_for_dispatch_key(
-            name, "CUDA"
-        )
         # The simulator's own attention calls the CPU's with tensors on the device.
-        if name.startswith("aten::") and is_missing and "attention_for_cpu" not in name:
-            yield "missing", name.removeprefix("aten::"), "", "", "", ""
+        if name.startswith("aten::") and not re.search("attention_for_cpu|pin", name):
+            for layout in ("", "Sparse", "SparseCsr"):
+                if has_kernel(name, f"{layout}CPU") and not runs(name, f"{layout}CUDA"):
+                    yield "missing", name.removeprefix("aten::"), f"{layout}CUDA", "", "", ""
 
 
 def merged(rules: Iterable[Rule]) -> Iterator[Rule]:

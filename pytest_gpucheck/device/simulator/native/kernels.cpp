@@ -42,6 +42,12 @@ Tensor& masked_fill(Tensor& self, const Tensor& mask, const Tensor& value) {
   return self.masked_fill_(mask, value.item());
 }
 
+Tensor& fill(Tensor& self, const Tensor& value) {
+  TORCH_CHECK(value.dim() == 0, "fill_ only supports 0-dimension value tensor but got tensor with ", value.dim(), " dimensions.");
+  if (self.device() != value.device()) return self.fill_(value.item());
+  return self.copy_(self.is_alias_of(value) ? value.clone() : value);
+}
+
 void refuse_operator(const OperatorHandle& op, Stack*) {
   not_simulated(str(op.operator_name(), ", which has no CPU kernel"));
 }
@@ -76,6 +82,7 @@ bool is_view(const OperatorHandle& op) {
 template <DispatchKey host, DispatchKey device>
 std::optional<torch::CppFunction> sparse_kernel(const OperatorHandle& op) {
   using torch::CppFunction;
+  if (rule_book.is_missing(op, device)) return std::nullopt;
   if (!op.hasKernelForDispatchKey(host))
     return op.hasKernelForDispatchKey(device) ? std::optional(CppFunction::makeFromBoxedFunction<&refuse_operator>()) : std::nullopt;
   // These leave the bytes to dense operators on the parts.
@@ -95,9 +102,9 @@ std::optional<torch::CppFunction> cuda_kernel(const OperatorHandle& op) {
   if (name == "aten::empty_strided") return CppFunction(TORCH_FN(empty_strided));
   if (name == "aten::record_stream") return CppFunction(TORCH_FN(record_stream));
   if (name == "aten::masked_fill_.Tensor") return CppFunction(TORCH_FN(masked_fill));
-  if (name == "aten::fill_.Tensor" || name == "aten::index_fill_.int_Tensor")
-    return CppFunction::makeFromBoxedFunction<&run_as_it_is<DispatchKey::CPU>>();
-  if (name.starts_with("aten::") && rule_book.has(name.substr(6), "missing") && rule_book.doubt.empty()) return std::nullopt;
+  if (name == "aten::fill_.Tensor") return CppFunction(TORCH_FN(fill));
+  if (name == "aten::index_fill_.int_Tensor") return CppFunction::makeFromBoxedFunction<&run_as_it_is<DispatchKey::CPU>>();
+  if (rule_book.is_missing(op, DispatchKey::CUDA)) return std::nullopt;
   if (name == "aten::copy_") return CppFunction::makeFromBoxedFunctor(std::make_unique<Copy>(op));
   // The bodies of these composite operators choose a CUDA-only path by the device's type.
   // Not `convolution`: the tracer passes over it, and records the `_convolution` that it calls.

@@ -182,6 +182,13 @@ inline void run_batch_norm(const OperatorHandle& op, Stack* stack) {
   }
 }
 
+inline void run_nansum(const OperatorHandle& op, Stack* stack) {
+  Tensor input = (*stack)[0].toTensor();
+  if (!input.is_complex()) return run_cpu_kernel(op, stack);
+  (*stack)[0] = input.masked_fill(input.isnan(), 0);
+  run_cpu_kernel(Dispatcher::singleton().findSchemaOrThrow("aten::sum", op.schema().is_mutable() ? "IntList_out" : "dim_IntList"), stack);
+}
+
 inline void run_least_squares(const OperatorHandle& op, Stack* stack) {
   if ((*stack)[3].isNone()) (*stack)[3] = "gels";  // CUDA's only driver, which finds no rank.
   run_cpu_kernel(op, stack);
@@ -224,6 +231,7 @@ inline HostKernel host_kernel(const OperatorHandle& op) {
   if (is_named(op, {"div", "div_", "floor_divide", "floor_divide_", "fmod", "fmod_", "remainder", "remainder_"})) return run_division;
   if (is_named(op, {"native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update", "native_batch_norm_backward"}))
     return run_batch_norm;
+  if (is_named(op, {"nansum"})) return run_nansum;
   if (is_named(op, {"linalg_lstsq"})) return run_least_squares;
   if (is_named(op, {"_softmax", "_log_softmax"})) return run_softmax;
   if (is_named(op, {"_softmax_backward_data", "_log_softmax_backward_data"})) return run_softmax_backward;

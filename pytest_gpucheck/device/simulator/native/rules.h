@@ -7,7 +7,7 @@
 //   lack     If the CPU has no kernel for T, then neither has CUDA.
 //   widen    If the CPU has no kernel for T, CUDA has. That is taken for granted where T has half precision.
 //   scalar   The argument that the pattern names may not be a scalar on the CPU.
-//   missing  This overload has no CUDA kernel.
+//   missing  This overload has no kernel for the dispatch key that the pattern names.
 #pragma once
 #include <ATen/Context.h>
 
@@ -53,9 +53,10 @@ struct RuleBook {
     }
   }
 
-  bool has(const std::string& name, std::string_view kind) const {
-    auto found = of_operator.find(name);
-    return found != of_operator.end() && std::ranges::count(found->second, kind, &Rule::kind);
+  bool is_missing(const OperatorHandle& op, DispatchKey key) const {
+    std::string name = toString(op.operator_name());
+    auto found = name.starts_with("aten::") && doubt.empty() ? of_operator.find(name.substr(6)) : of_operator.end();
+    return found != of_operator.end() && std::ranges::count(found->second, toString(key), &Rule::pattern);
   }
 
   void require_certainty() const {

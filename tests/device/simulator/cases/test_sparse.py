@@ -59,6 +59,11 @@ def test_writes_reach_the_parts():
         sparse.to_dense().cpu() + sparse
 
 
+def test_a_product_that_only_the_cpu_has():
+    with pytest.raises(NotImplementedError, match="from the 'SparseCsrCUDA' backend"):
+        torch.sparse.mm(MATRIX.cuda().to_sparse_csr(), MATRIX.cuda(), reduce="amax")
+
+
 def test_training_with_sparse_gradients():
     table = torch.nn.Embedding(4, 2, sparse=True).cuda()
     before, optimizer = table.weight.detach().clone(), torch.optim.SparseAdam(table.parameters())

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 def test_views_out_arguments_and_masks():
     x = torch.arange(6.0, device="cuda")
     assert x.is_cuda and x.device == torch.device("cuda:0") and x.type() == "torch.cuda.FloatTensor"
-    x.view(2, 3)[1].zero_()
+    x.view(2, 3)[1] = 0
     out = torch.empty(0, device="cuda")
     assert torch.add(x, 1, out=out) is out and out.tolist() == [1, 2, 3, 1, 1, 1]
     assert x[x > 0].tolist() == [1, 2]
