@@ -83,6 +83,16 @@ class Argument:
     item_size: int
     dtype: str  # As in "float32".
 
+    def index_at(self, address: int) -> tuple[int, ...] | None:
+        """An address outside the tensor shows in its outermost axis. None if it lies between elements."""
+        left, index = (address - self.address) // self.item_size, [0] * len(self.shape)
+        moving = [axis for axis, stride in enumerate(self.strides) if stride]
+        # An axis of one element may have any stride, so it counts only if there is no other.
+        axes = [axis for axis in moving if self.shape[axis] > 1] or moving[-1:]
+        for axis in sorted(axes, key=lambda axis: -self.strides[axis]):
+            index[axis], left = divmod(left, self.strides[axis])
+        return None if left else tuple(index)
+
 
 @dataclass(frozen=True, slots=True)
 class Hazard:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from pytest_gpucheck.device.kernel_events import Argument, Cause, Hazard, Memory, Step, Triple
+from pytest_gpucheck.device.kernel_events import Cause, Hazard, Memory, Step, Triple
 from pytest_gpucheck.device.simulator.ptx.interface import Kind, Report, Status
 
 if TYPE_CHECKING:
@@ -92,7 +92,7 @@ def _hazard(launch: Launch, numbers: Sequence[int]) -> Hazard:
         parameter=position,
         pointer=pointer,
         argument=argument,
-        index=index_in(argument, address) if argument else None,
+        index=argument.index_at(address) if argument else None,
     )
 
 
@@ -106,15 +106,3 @@ def _step(launch: Launch, pc: int, kind: int, block: int, thread: int) -> Step |
 
 def _triple(number: int, shape: Triple) -> Triple:
     return number % shape[0], number // shape[0] % shape[1], number // shape[0] // shape[1]
-
-
-def index_in(tensor: Argument, address: int) -> tuple[int, ...] | None:
-    """The index that the strides map to `address`, even outside the shape. None if there is no such index."""
-    left = (address - tensor.address) // tensor.item_size
-    index = [0] * len(tensor.shape)
-    moving = [axis for axis, stride in enumerate(tensor.strides) if stride]
-    # An axis of one element may have any stride, so it counts only if there is no other.
-    axes = [axis for axis in moving if tensor.shape[axis] > 1] or moving[-1:]
-    for axis in sorted(axes, key=lambda axis: -tensor.strides[axis]):
-        index[axis], left = divmod(left, tensor.strides[axis])
-    return None if left else tuple(index)

@@ -50,7 +50,14 @@ void Machine::meet() {
   switch (op) {
     case Op::SHUFFLE: return shuffle({groups, size_t(count)}, findings_);
     case Op::VOTE: return vote({groups, size_t(count)});
-    case Op::SYNC_WARP: return order_.sync(warp, all);
+    case Op::SYNC_WARP:
+      for (const Step& group : std::span(groups, count))
+        for (u32 rest = group.lanes & all; rest; rest &= all) {  // Lanes at one instruction may pass different masks.
+          const u32 together = (group.row(0)[first_of(rest)] & all) | 1u << first_of(rest);
+          order_.sync(warp, together);
+          all &= ~together;
+        }
+      return;
     case Op::ARRIVE: return arrive(step_.value(1, first_of(all)) % 16, step_.value(2, first_of(all)));
     default: throw Stop{Status::UNSUPPORTED};  // A matrix instruction in a warp that is not whole.
   }
