@@ -28,10 +28,14 @@ def speed(rounds: int) -> None:
     ratios = []
     for kernel in KERNELS:
         for tile in ("small", "large"):
-            _, *turns = [[side.run_one_test().seconds * 1000 for side in (engine, peer)] for _ in range(rounds + 1)]
+            _, *turns = [
+                [side.run_one_test().seconds * 1000 for side in (engine, peer)] for _ in range(rounds + 1)
+            ]
             ours, theirs = (statistics.median(turn[side] for turn in turns) for side in (0, 1))
             ratios.append(theirs * LAUNCHES / ours)
-            print(f"| {kernel} | {tile} | {ours / LAUNCHES:.2f} | {theirs:.1f} | {ratios[-1]:.1f} |", flush=True)
+            print(
+                f"| {kernel} | {tile} | {ours / LAUNCHES:.2f} | {theirs:.1f} | {ratios[-1]:.1f} |", flush=True
+            )
     print(f"\nGeometric mean: {statistics.geometric_mean(ratios):.1f}; lowest: {min(ratios):.1f}")
     engine.finish()
     peer.finish()

@@ -15,7 +15,16 @@ def cuda_home():
 
 
 def compiled(source, *flags):
-    command = [cuda_home() / "bin" / "nvcc", "-ptx", "-lineinfo", "-std=c++17", *flags, source, "-o", "/dev/stdout"]
+    command = [
+        cuda_home() / "bin" / "nvcc",
+        "-ptx",
+        "-lineinfo",
+        "-std=c++17",
+        *flags,
+        source,
+        "-o",
+        "/dev/stdout",
+    ]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return Module(done.stdout)

@@ -34,18 +34,26 @@ PRELUDE = r"""
 #endif
 typedef uint64_t u64;
 typedef uint32_t u32;
-template <class To, class From> BOTH To bits(From from) { To to = 0; memcpy(&to, &from, sizeof(To) < sizeof from ? sizeof(To) : sizeof from); return to; }
+template <class To, class From> BOTH To bits(From from) {
+  To to = 0;
+  memcpy(&to, &from, sizeof(To) < sizeof from ? sizeof(To) : sizeof from);
+  return to;
+}
 template <class T> BOTH u64 result(T x) { return x != x ? 0xbad : bits<u64>(x); }
 template <class T> BOTH T divide(T a, T b) { return b == 0 || b == T(-1) ? a : a / b; }
 template <class T> BOTH T modulo(T a, T b) { return b == 0 || b == T(-1) ? a : a % b; }
 template <class T> BOTH T lower(T a, T b) { return a < b ? a : b; }
-template <class T, class F> BOTH T whole(F x) { return x > (std::is_signed_v<T> ? -100 : 0) && x < 100 ? T(x) : T(1); }
+template <class T, class F> BOTH T whole(F x) {
+  return x > (std::is_signed_v<T> ? -100 : 0) && x < 100 ? T(x) : T(1);
+}
 BOTH u32 rotate(u32 x, u32 by) { return x << (by & 31) | x >> (-by & 31); }
 BOTH int leading(u64 x) { return EITHER(__clzll(x), x ? __builtin_clzll(x) : 64); }
 BOTH int lowest(u32 x) { return EITHER(__ffs(x), __builtin_ffs(x)); }
 BOTH int ones(u64 x) { return EITHER(__popcll(x), __builtin_popcountll(x)); }
 BOTH u64 high(u64 a, u64 b) { return (unsigned __int128)a * b >> 64; }
-BOTH u64 wide_sum(u64 a, u64 b, u64 c) { return (((unsigned __int128)a << 64 | b) - c + ((unsigned __int128)c << 7)) >> 60; }
+BOTH u64 wide_sum(u64 a, u64 b, u64 c) {
+  return (((unsigned __int128)a << 64 | b) - c + ((unsigned __int128)c << 7)) >> 60;
+}
 BOTH int32_t high32(int32_t a, int32_t b) { return int64_t(a) * b >> 32; }
 BOTH u32 swapped(u32 x) { return x >> 24 | (x >> 8 & 0xff00) | (x & 0xff00) << 8 | x << 24; }
 BOTH float e4m3(float x) { return float(__nv_fp8_e4m3(x)); }
@@ -56,19 +64,32 @@ OF_INTEGERS = [
     *(f"u32({{i}}) {sign} u32({{i}})" for sign in "+-*"),
     *(f"{{i}} {sign} {{i}}" for sign in ("&", "|", "^", "<", ">=", "==")),
     *(f"{name}<{{T}}>({{i}}, {{i}})" for name in ("divide", "modulo", "lower")),
-    *("~{i}", "{i} >> ({i} & 7)", "int64_t({i}) >> ({i} & 63)", "u64({i}) << ({i} & 63)", "{i} / 7", "{i} % 10"),
+    *(
+        "~{i}",
+        "{i} >> ({i} & 7)",
+        "int64_t({i}) >> ({i} & 63)",
+        "u64({i}) << ({i} & 63)",
+        "{i} / 7",
+        "{i} % 10",
+    ),
     *("{i} >> 3 & 31", "rotate({i}, {i})", "leading({i})", "lowest({i})", "ones({i})", "high({i}, {i})"),
     *("wide_sum({i}, {i}, {i})", "high32({i}, {i})", "swapped({i})", "{i} ? {i} : {i}", "table[{i} & 7]"),
     *("whole<{T}>({f})", "{f} < {f}", "!({f} >= {f})", "{f} != {f}", "helper({i}, {f})"),
 ]
 OF_FLOATS = [
     *(f"{{f}} {sign} {{f}}" for sign in "+-*/"),
-    *(f"{name}({{T}}({{f}}))" for name in ("std::sqrt", "std::fabs", "std::floor", "std::ceil", "std::rint", "-")),
+    *(
+        f"{name}({{T}}({{f}}))"
+        for name in ("std::sqrt", "std::fabs", "std::floor", "std::ceil", "std::rint", "-")
+    ),
     *("std::fma({T}({f}), {T}({f}), {T}({f}))", "std::trunc({f})", "{i}", "{i} ? {f} : {f}"),
     *("std::fmod(float({f}), 3.f)", "e4m3({f})", "e5m2({f})", "__half2float(__double2half({f}))"),
     *(f"__half2float(__float2half_{mode}({{f}}))" for mode in ("rn", "rz", "rd", "ru")),
     *(f"__bfloat162float(__float2bfloat16_{mode}({{f}}))" for mode in ("rn", "rz", "rd", "ru")),
-    *(f"__half2float({name}(__float2half({{f}}), __float2half({{f}})))" for name in ("__hadd_rn", "__hmul_rn")),
+    *(
+        f"__half2float({name}(__float2half({{f}}), __float2half({{f}})))"
+        for name in ("__hadd_rn", "__hmul_rn")
+    ),
     *(
         f"__bfloat162float({name}(__float2bfloat16({{f}}), __float2bfloat16({{f}})))"
         for name in ("__hsub_rn", "__hmul_rn")
@@ -137,7 +158,9 @@ def inputs(seed):
     numbers = generator.integers(0, 2**64, (THREADS, INPUTS), np.uint64)
     numbers[::3] >>= generator.integers(0, 64, numbers[::3].shape, np.uint64)
     floats = generator.normal(size=(THREADS, 4)) * 10.0 ** generator.integers(-9, 7, (THREADS, 4))
-    floats[::5] = generator.choice([0.0, -0.0, 0.5, 2.5, 1e-40, 65520.0, np.inf, -np.inf, np.nan], (THREADS // 5, 4))
+    floats[::5] = generator.choice(
+        [0.0, -0.0, 0.5, 2.5, 1e-40, 65520.0, np.inf, -np.inf, np.nan], (THREADS // 5, 4)
+    )
     numbers[:, 4:] = floats.view(np.uint64)
     return aligned(numbers)
 

@@ -33,7 +33,7 @@ def test_maths_library(module):
 
 
 def test_directed_rounding_flushing_and_one_rounding_of_a_half_sum(module):
-    """The product of the halves lies midway between two of them, and the addend is far too small for a float."""
+    """The product of the halves lies midway between two halves, and a float would lose the addend."""
     x, out = aligned(np.float32([1, 2**-30, 1e-40, 3, 683, 2**-24])), zeros(7, np.float32)
     run_clean(module, "roundings", 1, 1, x, out)
     assert out.tolist() == [1, 1 + 2**-23, -1, 2**24 + 2, 0, x[2], 2050]
@@ -42,7 +42,13 @@ def test_directed_rounding_flushing_and_one_rounding_of_a_half_sum(module):
 def test_shuffles_votes_and_reductions(module):
     run_clean(module, "exchanges", 1, 64, out := zeros((64, 10)))
     for t, row in enumerate(out.view(np.uint32).tolist()):
-        expected = [t - 3 * (t % 8 >= 3), t + 3 * (t % 16 < 13), t // 4 * 4 + 1, 0x49249249, 15 << t % 32 // 4 * 4]
+        expected = [
+            t - 3 * (t % 8 >= 3),
+            t + 3 * (t % 16 < 13),
+            t // 4 * 4 + 1,
+            0x49249249,
+            15 << t % 32 // 4 * 4,
+        ]
         expected += [-(t // 16 * 16), 13 + 100, 1 - t if t % 2 else t + 1, t // 8 * 64 + 28, 5 * t + 7]
         assert row == [each % 2**32 for each in expected]
 
@@ -68,7 +74,9 @@ def test_fragments(module, name, factor, total, shape, transposed):
     expected = c.copy()
     expected[:m, :n] += (a.T if "a" in transposed else a)[:m, :k] @ (b.T if "b" in transposed else b)[:k, :n]
     # TF32 has no room for what this adds to a float.
-    factors = [aligned((each * (1 + 2**-12) if factor is np.float32 else each).astype(factor)) for each in (a, b)]
+    factors = [
+        aligned((each * (1 + 2**-12) if factor is np.float32 else each).astype(factor)) for each in (a, b)
+    ]
     run_clean(module, name, 1, 32, *factors, found := aligned(c.astype(total)))
     assert_array_equal(found, expected)
 
@@ -86,9 +94,22 @@ def test_asynchronous_copy_is_writing_until_its_wait(module):
     assert {hazard.rule for hazard in launch(module, "staged", 1, 64, x, out, 0).hazards} == {"kernel-race"}
 
 
+def test_barrier_in_shared_memory(module):
+    x, out = aligned(np.arange(256, dtype=np.float32).reshape(4, 64)), zeros((4, 64), np.float32)
+    run_clean(module, "staged_by_a_barrier", 2, 64, x, out)
+    assert_array_equal(out, x[:, ::-1])
+
+
+def test_rare_instructions_on_bits(module):
+    run_clean(module, "bit_ranges", 1, 1, out := zeros(7))
+    assert out.tolist() == [0xA5 - 256, -(2**28), 12 ^ 10 ^ 6, 0x12347FFE, -3, -(2**31), 101]
+
+
 def test_indirect_calls_and_variables(module):
     run_clean(module, "indirect", 1, 12, out := zeros(12))
-    assert out.tolist() == [(-t if t % 2 else 2 * t) + 10 * (t % 4 + 1) + 4000 * (t % 3 > 0) for t in range(12)]
+    assert out.tolist() == [
+        (-t if t % 2 else 2 * t) + 10 * (t % 4 + 1) + 4000 * (t % 3 > 0) for t in range(12)
+    ]
     counts = [ctypes.c_int.from_address(module.variable("calls", device)[0]).value for device in (0, 1)]
     assert counts == [12, 0]
 

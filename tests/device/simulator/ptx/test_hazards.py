@@ -39,7 +39,11 @@ def test_overrun_is_described_and_dropped(module):
     x, out = neighbours()
     outcome = launch(module, "overrun_into_the_next_storage", 2, 64, x, out, 0)
     [hazard], [storage] = outcome.hazards, outcome.storages
-    assert (hazard.access.block, hazard.access.thread, hazard.access.action) == ((1, 0, 0), (63, 0, 0), "write")
+    assert (hazard.access.block, hazard.access.thread, hazard.access.action) == (
+        (1, 0, 0),
+        (63, 0, 0),
+        "write",
+    )
     assert (hazard.parameter, hazard.offset, hazard.size, hazard.memory.size) == (0, 512, 4, 512)
     assert out[0] == 128
     assert (list(storage.read), list(storage.written)) == ([], [x.ctypes.data + 4, x.ctypes.data + 512])

@@ -1,4 +1,4 @@
-"""Triton kernels on the simulator: their values, and what the default checks find in them."""
+"""Triton kernels on the simulator: their values, and what the checks find in them."""
 
 import ast
 import importlib.util
@@ -33,7 +33,8 @@ LABELS = labels_by_test()
 
 @pytest.fixture(scope="module")
 def labelled():
-    return run_pytest(CASES / "labelled", "--gpucheck", device="sim")
+    checks = "--gpucheck-checks=kernels,memory,numerics,races"
+    return run_pytest(CASES / "labelled", "--gpucheck", checks, device="sim")
 
 
 @pytest.mark.parametrize("test", LABELS)
@@ -41,7 +42,8 @@ def test_case(labelled, test):
     found = {(finding["rule"], finding["line"]) for finding in labelled.findings(test)}
     assert found <= LABELS[test] and bool(found) == ("::test_bug_" in test)
     assert labelled.outcomes[test] == ("failed" if found else "passed")
-    assert labelled.unchecked(test) == []
+    unscreened = ["the operators in a CUDA graph are not screened for NaN and Inf"]
+    assert labelled.unchecked(test) == unscreened * ("replay" in test)
 
 
 def test_operations_against_torch():

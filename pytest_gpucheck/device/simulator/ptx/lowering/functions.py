@@ -249,7 +249,7 @@ class Lowering:
                 code.statement, start = Statement(text, frame.lines), len(code.instructions)
                 try:
                     self._instruction(text)
-                except (Unsupported, LookupError, ValueError):
+                except Exception:  # Whatever we did not foresee in a statement, it is one that we lack.
                     del code.instructions[start:]
                     self.frame, code.statement = frame, Statement(text, frame.lines)
                     code.emit(Op.UNKNOWN, [], [])  # It matters only if a thread gets there.

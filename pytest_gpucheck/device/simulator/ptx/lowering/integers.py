@@ -185,6 +185,23 @@ def _field(to: Lowering, form: Form, operands: list[str]) -> None:
     to.write(operands[0], to.code.compute(f"{form.op}.{kind}", width_of(kind), *values, *place))
 
 
+def _bit_range(to: Lowering, form: Form, operands: list[str]) -> None:
+    code = to.code
+
+    def count(text: str) -> Register:
+        name, limit = ("and.b32", 31) if "wrap" in form else ("min.u32", 32)
+        return code.compute(name, NARROW, to.read(text, "u32"), code.constant(limit))
+
+    if form.op == "szext":
+        result = code.compute(
+            f"bfe.{form.type}", NARROW, to.read(operands[1], "b32"), ZERO, count(operands[2])
+        )
+    else:
+        place = pack(to, [count(operands[1]), count(operands[2])], 8)
+        result = code.compute("bfi.b32", NARROW, code.constant(-1), ZERO, place)
+    to.write(operands[0], result)
+
+
 def _of_three(to: Lowering, form: Form, operands: list[str]) -> None:
     inputs = [to.read(each, "b32") for each in operands[1:4]]
     table = number(operands[4]) & 0xFF if form.op == "lop3" else 0
@@ -224,6 +241,7 @@ RULES = (
     Rule("popc clz", _count),
     Rule("bfind", _find_bit, "shiftamt"),
     Rule("bfe bfi", _field),
+    Rule("szext bmsk", _bit_range, "wrap|clamp"),
     Rule("prmt lop3", _of_three),
     Rule("sad", _difference),
     Rule("dp4a dp2a", _dot, "lo|hi"),

@@ -164,6 +164,42 @@ def _copy(to: Lowering, form: Form, operands: list[str]) -> None:
         )
 
 
+def _arrive(to: Lowering, address: Address, count: Register, drops: bool = False) -> Register:
+    state, inputs = to.code.register(WIDE), [address.base, ZERO, count, count if drops else ZERO]
+    to.code.emit(Op.ATOMIC, [state], inputs, "arrive", address.flags | Flag.RELEASE, address.offset, 8)
+    return state
+
+
+def _memory_barrier(to: Lowering, form: Form, operands: list[str]) -> None:
+    """`mbarrier`, with the state that "arrive" in native/integers.cpp describes."""
+    code, action = to.code, form.words[0]
+    if action == "init":
+        count = to.read(operands[1], "u32")
+        store(to, address_in(to, form, operands[0]), 8, pack(to, [count, count], 32))
+    elif action.startswith("arrive"):
+        count = code.compute("extend.u32", WIDE, to.read(operands[2] if operands[2:] else "1", "u32"))
+        to.write(operands[0], _arrive(to, address_in(to, form, operands[1]), count, action == "arrive_drop"))
+    elif action == "test_wait":
+        load(to, address_in(to, form, operands[1]), 8, state := code.register(WIDE), flags=Flag.VOLATILE)
+        if "parity" in form:
+            awaited = to.read(operands[2], "u32")
+        else:
+            awaited = _phase_of(to, to.read(operands[2], "b64"))
+        to.write(operands[0], code.compute("ne.b32", Width.PREDICATE, _phase_of(to, state), awaited))
+
+
+def _phase_of(to: Lowering, state: Register) -> Register:
+    return to.code.compute("shr.u32", NARROW, unpack(to, state, 1, 32), to.code.constant(31))
+
+
+def _copies_arrive(to: Lowering, form: Form, operands: list[str]) -> None:
+    """The copies are complete at once, but only the barrier tells the other threads so."""
+    to.code.emit(Op.COMMIT_COPIES, [], [])
+    to.code.emit(Op.WAIT_FOR_COPIES, [], [])
+    if "noinc" in form:
+        _arrive(to, address_in(to, form, operands[0]), to.code.constant(1, WIDE))
+
+
 def _convert_address(to: Lowering, form: Form, operands: list[str]) -> None:
     code, space, value = to.code, _space_in(form), to.read(operands[1], "u64")
     if space in _WINDOWS and "to" in form:
@@ -189,6 +225,12 @@ RULES = (
     Rule("st", _store, f"{SPACES}|{_HINTS}|{_ORDERS}|v[248]"),
     Rule("atom red", _atomic, f"{SPACES}|{_HINTS}|{_ORDERS}|noftz|add|min|max|and|or|xor|exch|cas|inc|dec"),
     Rule("cp", _copy, f"async|{SPACES}|{_HINTS}|commit_group|wait_group|wait_all"),
+    Rule("cp", _copies_arrive, f"async|mbarrier|arrive|noinc|{SPACES}"),
+    Rule(
+        "mbarrier",
+        _memory_barrier,
+        f"init|inval|arrive|arrive_drop|noComplete|test_wait|parity|{SPACES}|{_ORDERS}",
+    ),
     Rule("cvta", _convert_address, f"to|{SPACES}", "u64"),
     Rule("isspacep", _is_in_space, "global|local|shared(::cta)?"),
     Rule("fence membar", _fence, "sc|acq_rel|acquire|release|cta|gl|gpu|sys"),

@@ -68,18 +68,32 @@ u32 Addresses::spread(const Step& step, const Request& request, u64* addresses) 
   } else {
     EACH_LANE(lane) addresses[lane] = wide[lane] + offset;
   }
-  const int first = first_of(request.lanes);
-  const u64 size = request.size, start = addresses[first] - first * size;
-  const u32 origin = origins[first], neighbours = request.lanes & request.lanes << 1;
-  u64 strays = 0, expected = start;
+  const u64 size = request.size;
+  u64 joins = 0;
+  EACH_LANE(lane) joins |= kBit[lane] & -u64(addresses[lane + 1] - addresses[lane] == size);
+  const u32 origin = origins[first_of(request.lanes)];
   u32 strangers = 0;
-  EACH_LANE(lane) strays |= addresses[lane] ^ expected, expected += size;
   EACH_LANE(lane) strangers |= origins[lane] ^ origin;
-  if (!strays && !strangers) return neighbours;
-  u32 joins = 0;
-  for (int lane = 1; lane < 32; lane++)
-    joins |= u32((addresses[lane] - addresses[lane - 1] == size) & (origins[lane] == origins[lane - 1])) << lane;
-  return joins & neighbours;
+  if (strangers) joins &= lanes_where([&](int lane) { return origins[lane + 1] == origins[lane]; });
+  return joins << 1 & request.lanes & request.lanes << 1;
+}
+
+u32 Addresses::between_equals(const Step& step, const Request& request) {
+  const int operand = request.operand;
+  const u64* wide = step.row<u64>(operand);
+  const u32* narrow = step.row(operand);
+  const bool is_wide = step[operand].width() == Width::WIDE;
+  if (is_wide ? wide[1] != wide[2] && wide[17] != wide[18] : narrow[1] != narrow[2] && narrow[17] != narrow[18]) return 0;
+  const u32 as_next = is_wide ? lanes_where([&](int lane) { return wide[lane] == wide[lane + 1]; })
+                              : lanes_where([&](int lane) { return narrow[lane] == narrow[lane + 1]; });
+  const u32 lanes = request.lanes & ~step.warp->doubtful_lanes(step[operand]);
+  u32 between = as_next & as_next << 1 & lanes & lanes << 1 & lanes >> 1;
+  for (int lane : Lanes{between & ~(between << 1)}) {  // Each thread has its own local memory.
+    const u64 address = step.value(operand, lane) + request.offset;
+    const Region* variable = request.in_window || address >> 56 == kGeneric ? variable_at(*step.block, address) : nullptr;
+    if (variable && variable->space == Space::LOCAL) return 0;
+  }
+  return between;
 }
 
 Pointer& Addresses::pointer_for(Block& block, u64 address, u32 origin) {

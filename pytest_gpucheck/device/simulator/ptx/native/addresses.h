@@ -64,7 +64,8 @@ class Addresses {
   // Calls `visit` with each Place, in the order of lanes. Its region is null where the access is dropped.
   template <class Visit>
   [[gnu::always_inline]] int each_place(const Step& step, const Request& request, Visit visit) {
-    alignas(64) u64 addresses[32];
+    alignas(64) u64 addresses[33];
+    addresses[32] = 0;
     const u32* origins = step.row(request.operand + 1);
     const u32 joins = spread(step, request, addresses), size = request.size;
     Pointer* pointer = nullptr;
@@ -90,6 +91,9 @@ class Addresses {
     }
     return runs;
   }
+
+  // The lanes whose neighbours on both sides take part, and reach the same bytes as they do.
+  u32 between_equals(const Step& step, const Request& request);
 
   // With every judgement, for one lane.
   Place place_of(const Step& step, const Request& request, int lane, u64 address, u32 origin);

@@ -107,6 +107,12 @@ void select(void* to, const void* x, const void* y, const void* z, u32) {
    LANEWISE(T, T, u32, u32, std::is_signed_v<T> || b < kBits<T> ? a >> std::min(b, kBits<T> - 1) : 0),     \
    Flow::kMovesOne}
 
+// An mbarrier holds its phase in the top bit, the threads that it expects above bit 32, and those still missing.
+inline u64 after_arrival(u64 state, u64 count, u64 dropped) {
+  state -= count + (dropped << 32);
+  return u32(state) ? state : (state ^ 1ull << 63) | (state >> 32 & 0x7fffffff);
+}
+
 const Operation kOperations[] = {
     OF_BITS(32, u32),
     OF_BITS(64, u64),
@@ -125,6 +131,7 @@ const Operation kOperations[] = {
     {"shf.l", WITHIN(u32, (u64(b) << 32 | a) << std::min(c, 32u) >> 32), Flow::kMovesTwo},
     {"shf.r", WITHIN(u32, (u64(b) << 32 | a) >> std::min(c, 32u)), Flow::kMovesTwo},
     {"cas.b16", WITHIN(u32, u16(a) == u16(b) ? c : a)},
+    {"arrive", WITHIN(u64, after_arrival(a, b, c))},
     {"inc.b32", WITHIN(u32, a >= b ? 0 : a + 1)},
     {"dec.b32", WITHIN(u32, a == 0 || a > b ? b : a - 1)},
 

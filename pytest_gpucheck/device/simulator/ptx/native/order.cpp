@@ -23,7 +23,15 @@ void Order::begin_block(Block& block) {
   block.ordered = tick();
   block.fenced = 0, block.has_acquired = false;
   block.stamps.contexts.resize(1);
-  block.stamps.has_copies = false;
+  block.stamps.first_alive = 1, block.stamps.last_change = 0, block.stamps.has_copies = false;
+}
+
+void Order::barrier(Block& block) {
+  block.ordered = tick();
+  u32 oldest = block.stamps.contexts.size();
+  for (const Warp& warp : block.warps)
+    if (!warp.copies.empty()) oldest = std::min(oldest, warp.copies.front().context);
+  block.stamps.first_alive = oldest << thread_bits_;
 }
 
 void Order::begin_turn() {
@@ -56,7 +64,9 @@ void Order::sync(Warp& warp, u32 lanes) {
 u32 Order::add(Stamps& stamps, const Step& step, Kind kind, u32 writers) {
   if ((stamps.contexts.size() + 1) << thread_bits_ >> 32) return findings_.is_incomplete = true, 0;
   stamps.contexts.push_back(Context{now_, step.block->number, u32(step.pc), kind, writers});
-  return (stamps.contexts.size() - 1) << thread_bits_;
+  const u32 stamp = (stamps.contexts.size() - 1) << thread_bits_;
+  if (kind != Kind::READ) stamps.last_change = stamp;
+  return stamp;
 }
 
 u32 Order::stamp_of(Stamps& stamps, const Step& step, Kind kind) {
@@ -179,6 +189,9 @@ bool Order::note(const Step& step, const Place& place, u32 size, Kind kind, cons
   const int lane_shift = std::countr_zero(std::bit_ceil(size)), needed = std::countr_zero(place.offset | place.bytes | size | 16);
   // A write may also take the place of anything that its own thread has done.
   const u32 own_from = kind == Kind::WRITE && !stamps.has_copies ? stamps.first_of_turn : ~0u;
+  // Between two barriers, a block often does nothing but read its shared memory.
+  const u32 alive = stamps.first_alive;
+  const bool only_reads = place.region->space == Space::SHARED && stamps.last_change < alive;
   Use use{step, place, stamps, kind, size};
   bool any_doubt = false;
   for (u32 done = 0, bytes; done < place.bytes; done += bytes) {
@@ -188,14 +201,23 @@ bool Order::note(const Step& step, const Place& place, u32 size, Kind kind, cons
     bytes = std::min<u64>(place.bytes - done, History::kPage - at);
     const u32 shift = page.shift, count = bytes >> shift;
     auto stamp_at = [=](u32 i) { return first + ((done + (i << shift)) >> lane_shift); };
-    if (page.planes == 1) {
-      u32* cells = page.cells.data() + (at >> shift);
-      u32 others = 0;
-      for (u32 i = 0; i < count; i++) others |= cells[i] & -u32((cells[i] < own_from) | (((cells[i] ^ stamp_at(i)) & thread_mask) != 0));
-      if (!others) {
-        for (u32 i = 0; i < count; i++) cells[i] = stamp_at(i);
-        continue;
+    if (only_reads && page.planes == 1) page.add_plane();
+    u32* cells = page.cells.data() + (at >> shift);
+    const u64 apart = page.plane_size();
+    if (only_reads) {
+      for (u32 i = 0; i < count; i++) {
+        const bool is_other_warps = cells[i] >= alive && ((cells[i] ^ first) & thread_mask) >= 32;
+        cells[i + is_other_warps * apart] = stamp_at(i);
       }
+      continue;
+    }
+    u32 others = 0;
+    for (const u32* plane = cells; !others && plane < cells + page.planes * apart; plane += apart)
+      for (u32 i = 0; i < count; i++)
+        others |= (plane[i] >= alive) & ((plane[i] < own_from) | (((plane[i] ^ stamp_at(i)) & thread_mask) != 0));
+    if (!others) {
+      for (u32 i = 0; i < count; i++) cells[i] = stamp_at(i);
+      continue;
     }
     for (u32 i = 0; i < count; i++) {
       const u32 byte = done + (i << shift);

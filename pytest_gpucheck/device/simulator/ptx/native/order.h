@@ -12,7 +12,7 @@ class Order {
 
   void begin_block(Block& block);
   void begin_turn();
-  void barrier(Block& block) { block.ordered = tick(); }
+  void barrier(Block& block);
   void fence(Block& block) { block.fenced = tick(); }
   void release(Block& block);
   void acquire(Block& block);

@@ -60,6 +60,9 @@ class ByteSet {
     auto flip = [&](u64 at) { found.empty() || found.back() != base + at ? found.push_back(base + at) : found.pop_back(); };
     pages_.each([&](u64 number, const auto& words) {
       u64 inside = 0, at = number * kPage;
+      u64 in_all = ~0ull;
+      for (u64 word : words) in_all &= word;
+      if (in_all == ~0ull) return flip(at), flip(at + kPage);
       for (u64 word : words) {
         for (u64 edges = word ^ (word << 1 | inside); edges; edges &= edges - 1) flip(at + std::countr_zero(edges));
         inside = word >> 63, at += 64;

@@ -50,6 +50,8 @@ struct Stamps {
   std::vector<Context> contexts{1};
   std::array<Recent, 256> recent{};
   u32 first_of_turn = 0;  // All from this one on are the running block's.
+  u32 first_alive = 1;    // Those before it precede every access that is still to come.
+  u32 last_change = 0;    // The newest that is no plain read.
   bool has_copies = false;
 };
 

@@ -64,9 +64,15 @@ template <class Move>
 }
 
 [[gnu::always_inline]] inline void copy_bytes(u8* to, const u8* from, u32 bytes) {
-  if (bytes == 4) memcpy(to, from, 4);
-  else if (bytes == 2) memcpy(to, from, 2);
-  else memcpy(to, from, bytes);
+  switch (bytes) {  // A copy of a known size is a few instructions.
+    case 2: memcpy(to, from, 2); break;
+    case 4: memcpy(to, from, 4); break;
+    case 16: memcpy(to, from, 16); break;
+    case 64: memcpy(to, from, 64); break;
+    case 128: memcpy(to, from, 128); break;
+    case 256: memcpy(to, from, 256); break;
+    default: memcpy(to, from, bytes);
+  }
 }
 
 template <class Bits>
@@ -183,7 +189,16 @@ void Transfers::read(const Step& step, const Request& request) {
     const u8* data = variable->data;
     return each_lane_of_size(request.lanes, request.size, [&](int lane, auto size) { memcpy(stage_ + lane * size, data + offsets[lane], size); });
   }
-  runs += addresses_.each_place(step, request, [&](const Place& place) { read(step, request, place, place.lane * request.size); });
+  // Of three or more lanes in a row that read one address, the first and last stand for those between.
+  Request judged = request;
+  const u32 between = addresses_.between_equals(step, request), size = request.size;
+  judged.lanes &= ~between;
+  runs += addresses_.each_place(step, judged, [&](const Place& place) { read(step, judged, place, place.lane * size); });
+  each_lane_of_size(between, size, [&](int lane, auto bytes) {
+    const int last = lane + std::countr_one(between >> lane);
+    memcpy(stage_ + lane * bytes, stage_ + last * bytes, bytes);
+    if (has_doubts_) std::copy_n(doubts_ + last * bytes, int(bytes), doubts_ + lane * bytes);
+  });
 }
 
 // A doubtful value matters once it reaches global memory. An undefined one leaves its bytes undefined.

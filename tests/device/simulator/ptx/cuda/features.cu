@@ -8,6 +8,7 @@
 
 #include <cassert>
 #include <cstdio>
+#include <cuda/barrier>
 
 #define KERNEL extern "C" __global__ void
 namespace cg = cooperative_groups;
@@ -82,6 +83,28 @@ KERNEL staged(const float* x, float* out, int waits) {
   if (waits) __pipeline_wait_prior(0);
   __syncthreads();
   for (int i = t; i < 256; i += 64) out[i] = tile[255 - i];
+}
+
+KERNEL staged_by_a_barrier(const float* x, float* out) {
+  __shared__ __align__(16) float tile[64];
+#pragma nv_diag_suppress static_var_with_dynamic_init
+  __shared__ cuda::barrier<cuda::thread_scope_block> barrier;
+  if (threadIdx.x == 0) init(&barrier, 64);
+  __syncthreads();
+  for (int start = 0; start < 256; start += 64) {
+    cuda::memcpy_async(tile + threadIdx.x, x + start + threadIdx.x, cuda::aligned_size_t<4>(4), barrier);
+    barrier.arrive_and_wait();
+    out[start + threadIdx.x] = tile[63 - threadIdx.x];
+    barrier.arrive_and_wait();
+  }
+}
+
+KERNEL bit_ranges(int* out) {
+  asm("szext.wrap.s32 %0, 0x1a5, 40;" : "=r"(out[0]));
+  asm("bmsk.clamp.b32 %0, 28, 9;" : "=r"(out[1]));
+  asm("lop3.b32 %0, 12, 10, 6, 0x96;" : "=r"(out[2]));
+  asm("cvt.pack.sat.s8.s32.b32 %0, 300, -2, 0x1234;" : "=r"(out[3]));
+  out[4] = __mul24(0x1ffffff, out[2] + 3), out[5] = __brev(out[2] + 1), out[6] = __sad(out[0], 9, 1);
 }
 
 __device__ __noinline__ int twice(int x) { return 2 * x; }

@@ -60,6 +60,18 @@ KERNEL(all_threads_write_what_they_read) {
   out[GLOBAL] = scale;
 }
 
+KERNEL(tile_refilled_while_other_warps_read_it) {
+  __shared__ volatile float tile[64];
+  float sum = 0;
+  for (int round = 0; round < 2; round++) {
+    tile[T] = x[GLOBAL] + round;  // RACE
+    __syncthreads();
+    sum += tile[40];
+    if (fixed) __syncthreads();
+  }
+  out[GLOBAL] = sum;
+}
+
 KERNEL(neighbouring_bytes) {
   ((char*)out)[fixed ? GLOBAL : GLOBAL / 2] = T;  // RACE
 }

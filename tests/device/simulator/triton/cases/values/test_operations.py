@@ -84,10 +84,27 @@ def of_floats(a, b, out):
 def test_functions(dtype):
     x, y = numbers(dtype, 2, 256).double()
     z = x.abs()
-    rows = [x / y, x.exp(), z.log(), z.sqrt(), z.rsqrt(), x.sin(), x.cos(), x.erf(), x.sigmoid(), x.tanh(), z**y]
+    rows = [
+        x / y,
+        x.exp(),
+        z.log(),
+        z.sqrt(),
+        z.rsqrt(),
+        x.sin(),
+        x.cos(),
+        x.erf(),
+        x.sigmoid(),
+        x.tanh(),
+        z**y,
+    ]
     rows += [z.log1p(), x.atan2(y), x.floor(), x * y + z, z.sum(), z.cumsum(0)]
-    expected, tolerance = torch.stack([row.to(dtype).expand(256) for row in rows]), 16 * torch.finfo(dtype).eps
-    assert_close(results_of(of_floats, expected, x.to(dtype), y.to(dtype)), expected, rtol=tolerance, atol=tolerance)
+    expected, tolerance = (
+        torch.stack([row.to(dtype).expand(256) for row in rows]),
+        16 * torch.finfo(dtype).eps,
+    )
+    assert_close(
+        results_of(of_floats, expected, x.to(dtype), y.to(dtype)), expected, rtol=tolerance, atol=tolerance
+    )
 
 
 @triton.jit
@@ -101,12 +118,16 @@ def convert(source, targets):
 def test_conversions(dtype):
     x = numbers(dtype, 256)
     kinds = [torch.float32, torch.float16] if dtype in FLOAT8 else FLOATS + INTEGERS
-    if dtype in FLOATS:  # Torch leaves a negative number's conversion to an unsigned type to the CPU.
-        kinds = [kind for kind in kinds if kind != torch.uint8] + FLOAT8[1:] * (dtype != torch.float64)
+    if dtype in FLOATS:
+        # Torch leaves it to the CPU what a negative number becomes in an unsigned type.
+        # Triton rounds a float twice on its way to eight bits.
+        kinds = [kind for kind in kinds if kind != torch.uint8] + FLOAT8[1:] * (dtype.itemsize == 2)
     targets = tuple(torch.empty(256, dtype=kind, device="cuda") for kind in kinds)
     convert[(1,)](x.cuda(), targets)
     for target in targets:
-        assert_close(target.cpu().double(), x.to(target.dtype).double(), rtol=0, atol=0, msg=str(target.dtype))
+        assert_close(
+            target.cpu().double(), x.to(target.dtype).double(), rtol=0, atol=0, msg=str(target.dtype)
+        )
 
 
 @triton.jit
@@ -132,7 +153,9 @@ def product(a, b, out, PRECISION: tl.constexpr):
 )
 def test_matrix_product(dtype, total, precision):
     """Small whole numbers, so that no order of summing rounds."""
-    a, b = (numbers(torch.int8, *shape, seed=seed) % 9 - 4 for seed, shape in enumerate([(64, 128), (128, 32)]))
+    a, b = (
+        numbers(torch.int8, *shape, seed=seed) % 9 - 4 for seed, shape in enumerate([(64, 128), (128, 32)])
+    )
     expected = (a.double() @ b.double()).to(total)
     found = results_of(product, expected, a.to(dtype), b.to(dtype), PRECISION=precision)
     assert_close(found, expected, rtol=0, atol=0)
@@ -158,7 +181,16 @@ def test_atomics(dtype):
 def others(a, b, out):
     x, y = both(a, b)
     ones = tl.inline_asm_elementwise("popc.b32 $0, $1;", "=r,r", [x], tl.int32, True, 1)
-    store_all(out, (tl.sort(x), tl.histogram(x & 255, SIZE), tl.gather(x, y & 255, 0), tl.umulhi(x & 0xFFFFFF, 4096), ones))
+    store_all(
+        out,
+        (
+            tl.sort(x),
+            tl.histogram(x & 255, SIZE),
+            tl.gather(x, y & 255, 0),
+            tl.umulhi(x & 0xFFFFFF, 4096),
+            ones,
+        ),
+    )
 
 
 def test_sorting_counting_and_assembly():
