@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import json
 from collections.abc import Iterable, Mapping
 
 _C_TYPES = {"i": "int32_t", "q": "int64_t"}  # By the letters of the `struct` module.
@@ -26,6 +27,10 @@ def c_constants(python: type[enum.IntEnum] | type[enum.IntFlag]) -> str:
 def c_struct(name: str, fields: Iterable[str], letters: str) -> str:
     members = (f"{_C_TYPES[letter]} {field};" for field, letter in zip(fields, letters, strict=True))
     return f"struct {name} {{ {' '.join(members)} }};"
+
+
+def c_strings(name: str, texts: Iterable[str]) -> str:
+    return f"inline constexpr const char* {name}[] = {{{', '.join(map(json.dumps, texts))}}};"
 
 
 def header(namespace: str, *declarations: str) -> str:

@@ -107,3 +107,22 @@ def assert_as_labelled(outcome, test, expected):
     seen = {result for name, result in outcome.outcomes.items() if name.partition("[")[0] == test}
     assert seen == {"failed" if any(finding["severity"] == "error" for finding in findings) else "passed"}
     assert outcome.unchecked(test) == []
+
+
+def earlier_lines(folder):
+    """{"file.py::test": (the lines in it that say `# earlier`, those in the file's other functions)}."""
+    lines = {}
+    for path in sorted(Path(folder).glob("test_*.py")):
+        text = path.read_text()
+        marked = {number for number, line in enumerate(text.splitlines(), 1) if "# earlier" in line}
+        tests = [node for node in ast.parse(text).body if getattr(node, "name", "").startswith("test_")]
+        own = {node.name: marked & set(range(node.lineno, node.end_lineno + 1)) for node in tests}
+        in_helpers = marked.difference(*own.values())
+        lines.update({f"{path.name}::{name}": (found, in_helpers) for name, found in own.items()})
+    return lines
+
+
+def assert_earlier_lines(outcome, test, lines):
+    """The other line of each race is marked, and no line of the test is marked in vain."""
+    own, in_helpers = lines
+    assert own <= {finding["related"]["line"] for finding in outcome.findings(test)} <= own | in_helpers

@@ -3,14 +3,27 @@
 import itertools
 import random
 
+import numpy as np
 import pytest
-from race_programs import Program
+from race_programs import WHOLE, Program, selection
 
 from pytest_gpucheck.device import events, footprints
 from pytest_gpucheck.device.events import HOST, Layout
 
+PARTLY = (events.READ_SOME, events.WRITE_SOME)
+KINDS = (*[events.READ] * 4, events.WRITE, events.WRITE, events.UPDATE, events.ATOMIC, *PARTLY)
+
 
 def byte_set(start, layout):
+    if layout.part:
+        found = {
+            start + byte
+            for run in np.frombuffer(layout.part.runs, int).reshape(-1, 2)
+            for byte in range(*run)
+        }
+        for count, stride in layout.part.steps:
+            found = {byte + i * stride for byte in found for i in range(count)}
+        return found
     offsets = itertools.product(*(range(size) for size in layout.sizes), range(layout.item_size))
     return {
         start + sum(i * stride for i, stride in zip(index, (*layout.strides, 1), strict=True))
@@ -48,17 +61,25 @@ def predecessors(program):
 
 
 def oracle(program):
-    """Every (rule, earlier site, blamed site)."""
-    rows, before, found = program.rows, predecessors(program), set()
+    """Every (rule, earlier site, blamed site): those that must be found and that may; then the doubts."""
+    rows, before, found, optional, doubts = program.rows, predecessors(program), set(), set(), set()
     accesses = [
         (i, r, byte_set(r.start, program.layouts[r.layout]))
         for i, r in enumerate(rows)
-        if r.kind <= events.WRITE
+        if r.kind <= events.WRITE_SOME
     ]
     for (i, first, one), (j, second, two) in itertools.combinations(accesses, 2):
-        writes = events.WRITE in (first.kind, second.kind)
+        writes = max(first.kind, second.kind) >= events.WRITE and {first.kind, second.kind} != {events.ATOMIC}
         if first.subject == second.subject and writes and one & two and i not in before[j]:
-            found.add(("host-race" if second.stream == HOST else "stream-race", first.site, second.site))
+            race = "host-race" if second.stream == HOST else "stream-race", first.site, second.site
+            part, other = (one, two) if first.kind in PARTLY else (two, one)
+            unknown = (first.kind in PARTLY) + (second.kind in PARTLY)
+            is_covered = unknown == 1 and part <= other
+            if not unknown or (is_covered and len(other) == max(other) - min(other) + 1):
+                found.add(race)
+            else:
+                doubts.add(race[1:])
+                optional.update([race] * is_covered)
     allocations = [(i, row) for i, row in enumerate(rows) if row.kind == events.ALLOCATE]
     for f, free in enumerate(rows):
         if free.kind != events.FREE:
@@ -74,9 +95,15 @@ def oracle(program):
                 found.add(("reuse-race", use.site, free.site))
             if use.stream == free.stream:  # Any block that the owner allocates from now on may be this one.
                 new = {row.subject for _, row in later}
-                writes = [(w, r) for w, r, _ in accesses if r.subject in new and r.kind == events.WRITE]
+                writes = [(w, r) for w, r, _ in accesses if r.subject in new and r.kind >= events.WRITE]
                 found |= {("stream-race", use.site, r.site) for w, r in writes if u not in before[w]}
-    return found
+    return found, found | optional, doubts
+
+
+def random_selection(rng):
+    return selection(
+        rng.choices(range(8), k=rng.randint(1, 3)), rng.randint(1, 2), rng.choice([(), ((2, 7),)])
+    )
 
 
 def random_view(rng):
@@ -87,6 +114,7 @@ def random_view(rng):
             (rng.randrange(12), (rng.randint(1, 4),), (1,)),
             (rng.randrange(4), (4,), (4,)),
             (rng.randrange(3), (2, 2), (8, 1)),
+            random_selection(rng),
         ]
     )
 
@@ -95,6 +123,11 @@ def random_program(rng):
     streams = range(1, rng.choice([2, 3, 4, 8]) + 1)
     program, pinned = Program(devices=[rng.choice([0, 0, 1]) for _ in streams]), 0
     owners, ids, careful = {}, itertools.count(1), rng.random()
+    kept, reads_indices = -1, rng.random() < 0.6  # A block that outlives the graphs.
+    graphs = [
+        program.capture(*((rng.choice(KINDS), kept, random_view(rng)) for _ in range(3))),
+        program.capture((events.WRITE_SOME, kept, WHOLE), (events.WRITE_SOME, kept, WHOLE)),
+    ]
     for _ in range(rng.randint(5, 70)):
         stream, event, roll = rng.choice(streams), rng.randrange(3), rng.random()
         if roll < 0.12:
@@ -104,12 +137,15 @@ def random_program(rng):
             block = rng.choice(list(owners))
             program.free(owners.pop(block), block, rng.sample(streams, rng.choice([0, 0, 1, 2])))
         elif roll < 0.65:
-            block = rng.choice([pinned, *owners])
+            block = rng.choice([pinned, kept, *owners])
             for other in streams:
                 if rng.random() < careful:
                     program.wait_stream(stream, other)
             user = HOST if block == pinned and rng.random() < 0.3 else stream
-            rng.choice([program.read, program.write])(user, block, random_view(rng))
+            if block == kept and rng.random() < 0.5:
+                program.replay(stream, rng.choice(graphs), lambda: reads_indices and random_selection(rng))
+            else:
+                program.run(user, (rng.choice(KINDS), block, random_view(rng)))
         elif roll < 0.9:
             rng.choice([program.record, program.wait])(stream, event)
         else:
@@ -127,15 +163,20 @@ def random_program(rng):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_detector_agrees_with_the_oracle(seed):
-    rng, rules, clean = random.Random(seed), set(), 0
+    rng, rules, clean, in_doubt = random.Random(seed), set(), 0, 0
     for _ in range(150):
         program = random_program(rng)
-        expected, detector = oracle(program), program.detect(batch=rng.choice([1, 7, 1000]))
+        expected, allowed, doubts = oracle(program)
+        detector = program.detect(batch=rng.choice([1, 7, 1000]), sweeps=rng.random() < 0.3)
         found = {
             (race.rule, race.earlier.site, (race.free if race.rule == "reuse-race" else race.later).site)
             for race in detector.races.values()
         }
-        assert found <= expected
+        assert found <= allowed
+        assert set(detector.doubts) <= doubts
+        assert found or bool(detector.doubts) == bool(doubts)
+        in_doubt += bool(doubts and not found)
+        expected |= found & allowed
         assert bool(found) == bool(expected)
         if len(program.devices) <= 5:  # With more streams, an access can stand in for those that it follows.
             assert {(rule, site) for rule, _, site in found} == {(rule, site) for rule, _, site in expected}
@@ -146,13 +187,16 @@ def test_detector_agrees_with_the_oracle(seed):
         rules |= {rule for rule, _, _ in found}
         clean += not found
     assert rules == {"stream-race", "reuse-race", "host-race"}
-    assert clean > 10
+    assert clean > 10 and in_doubt > 2
 
 
 def test_overlap_and_cover_agree_with_byte_sets():
     rng = random.Random(0)
 
     def view():
+        if rng.random() < 0.3:
+            start, sizes, strides, part = random_selection(rng)
+            return start, Layout(sizes, strides, 1, part=part)
         rank, item = rng.randint(0, 3), rng.choice([1, 2, 4])
         sizes = tuple(rng.randint(1, 4) for _ in range(rank))
         return rng.randrange(12), Layout(sizes, tuple(rng.randrange(7) * item for _ in sizes), item)

@@ -7,6 +7,7 @@ import enum
 import numpy as np
 
 from pytest_gpucheck.checks.numerics.births.calls import Call, Kinds, Operand, union
+from pytest_gpucheck.device import effects
 
 
 class Trait(enum.IntFlag):
@@ -23,17 +24,14 @@ class Trait(enum.IntFlag):
     MERGES = enum.auto()  # Each element of its result is a copy of one of an input's.
 
 
+_EFFECTS = {
+    Trait.IGNORED: effects.METADATA,
+    Trait.ALLOCATES | Trait.IGNORES_SELF | Trait.IGNORES_OTHER: (*effects.ALLOCATE, *effects.RESIZE),
+    Trait.OVERWRITES_SELF: effects.OVERWRITE_SELF,
+    Trait.IGNORES_SELF: effects.IGNORE_SELF,
+    Trait.IGNORES_OTHER: effects.IGNORE_OTHER,
+}
 _TRAITS = {
-    Trait.IGNORED: """as_strided_ detach_ requires_grad_ squeeze_ swapaxes_ swapdims_ t_ transpose_ unsqueeze_
-        set_ set_data record_stream retain_grad is_pinned is_same_size is_set_to result_type _coalesced_
-        _has_compatible_shallow_copy_type _assert_tensor_metadata _has_same_storage_numel""",
-    Trait.ALLOCATES | Trait.IGNORES_SELF | Trait.IGNORES_OTHER: """empty empty_like empty_strided
-        empty_permuted new_empty new_empty_strided resize_ resize_as_""",
-    Trait.OVERWRITES_SELF: """copy_ fill_ zero_ uniform_ normal_ bernoulli_ random_ exponential_ cauchy_
-        geometric_ log_normal_ _foreach_copy_ _foreach_zero_""",
-    Trait.IGNORES_SELF: """zeros_like ones_like full_like rand_like randn_like randint_like new_zeros
-        new_ones new_full""",
-    Trait.IGNORES_OTHER: "to type_as expand_as view_as reshape_as",
     Trait.MERGES: """scatter scatter_ index_put index_put_ _index_put_impl_ index_copy index_copy_ index_fill
         index_fill_ masked_scatter masked_scatter_ masked_fill masked_fill_ put put_ slice_scatter
         select_scatter diagonal_scatter fill_diagonal_ where cat concat concatenate stack""",
@@ -72,6 +70,7 @@ LARGEST = {"float16": 65504.0, "bfloat16": 3.389e38, "float32": 3.402e38, "float
 
 def native_traits() -> dict[str, int]:
     traits = {f"aten::{name}": trait for trait, names in _TRAITS.items() for name in names.split()}
+    traits |= {name: trait for trait, names in _EFFECTS.items() for name in names}
     return traits | {name: trait for trait, names in _NAMESPACES.items() for name in names.split()}
 
 

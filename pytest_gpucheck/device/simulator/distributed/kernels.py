@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from pytest_gpucheck.device import effects
 from pytest_gpucheck.device.distributed import calls, gpus
 from pytest_gpucheck.device.distributed.arguments import binder, tensors_in
 from pytest_gpucheck.device.distributed.events import Issued
@@ -26,15 +27,13 @@ from pytest_gpucheck.device.simulator.distributed.transport import Transfer
 from pytest_gpucheck.device.simulator.operators import override
 from pytest_gpucheck.device.simulator.patching import C, cuda
 
-_WRITE_NOTHING = ("send", "barrier")  # The others write their first argument.
-
 
 class Call:
     def __init__(self, name: str, arguments: dict[str, Any], backend: Any) -> None:
         self.name, self.arguments = name, arguments
         values = list(arguments.values())
         self.tensors = [] if name == "barrier" else list(tensors_in(values))
-        self.outputs = [] if name in _WRITE_NOTHING else list(tensors_in(values[0]))
+        self.outputs = list(tensors_in(values[0])) if effects.marks_a_write(f"c10d::{name}") else []
         self.device = next(tensor.device for tensor in tensors_in(values) if tensor.is_cuda)
         if name == "barrier":
             index = gpus.of_barrier(arguments["device_ids"], backend.bound_device_id, backend.used_devices())

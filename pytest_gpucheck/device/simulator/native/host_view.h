@@ -38,7 +38,9 @@ class HostView {
       Tensor host = sparse_on(kCPU, tensor, [&](const Tensor& part) { return to_host(part); });
       return tensors_.emplace_back(Pair<Tensor>{tensor, std::move(host)}).host;
     }
-    Tensor host = at::detail::make_tensor<TensorImpl>(to_host(tensor.storage()), DispatchKeySet(DispatchKey::CPU), tensor.dtype());
+    // Autograd's tensors of zeros have no bytes, and kernels know them by this key.
+    auto keys = DispatchKeySet(DispatchKey::CPU) | (tensor.key_set() & DispatchKeySet(DispatchKey::ZeroTensor));
+    Tensor host = at::detail::make_tensor<TensorImpl>(to_host(tensor.storage()), keys, tensor.dtype());
     host.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(), tensor.storage_offset());
     if (tensor.is_conj()) host._set_conj(true);
     if (tensor.is_neg()) host._set_neg(true);

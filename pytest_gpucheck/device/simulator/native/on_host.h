@@ -60,7 +60,7 @@ class OnHost : public OperatorKernel {
         waits_(wait_rule(op)),
         check_devices_(device_rule(op)),
         uses_blas_(uses_blas(op)),
-        touches_data_(!only_changes_metadata(op)) {
+        touches_data_(!only_changes_metadata(op.schema())) {
     for (const Argument& argument : op.schema().arguments()) {
       if (argument.name() == "generator") generator_index_ = written_.size();
       written_.push_back(is_written(argument));

@@ -10,8 +10,6 @@ inline bool is_named(const OperatorHandle& op, std::initializer_list<std::string
   return full.starts_with("aten::") && std::ranges::find(names, full.substr(6)) != names.end();
 }
 
-inline bool only_changes_metadata(const OperatorHandle& op) { return is_named(op, {"resize_", "set_", "is_set_to"}); }
-
 inline bool uses_blas(const OperatorHandle& op) {
   return is_named(op, {"mm", "bmm", "addmm", "addmm_", "_addmm_activation", "baddbmm", "baddbmm_", "addbmm", "addbmm_",
                        "addmv", "addmv_", "dot", "vdot"});

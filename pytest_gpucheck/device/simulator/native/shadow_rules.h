@@ -6,6 +6,8 @@
 #include <string_view>
 #include <vector>
 
+#include "effects.h"
+
 namespace simulator::shadow {
 
 enum class Way {
@@ -53,8 +55,7 @@ struct Rule {
     bool counts = is_one_of(name, {"bincount"}) || name.starts_with("_convert_indices");
     for (const c10::Argument& argument : schema.arguments()) {
       std::string_view own = argument.name();
-      // The batch norm family writes its statistics without saying so in the schema.
-      is_written.push_back((argument.alias_info() && argument.alias_info()->isWrite()) || own.starts_with("running_"));
+      is_written.push_back(simulator::is_written(argument));
       is_out.push_back(argument.is_out());
       bool indexes = (counts && own == "self") || has_one_of(own, {"index", "indices", "target", "offset", "pivots",
                                                                    "repeats", "length", "sorter", "_size"});

@@ -2,17 +2,13 @@
 #pragma once
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include "effects.h"
 #include "host_view.h"
 
 namespace simulator {
 
 // Runs on CPU tensors. The stack holds this call's arguments and nothing else.
 using HostKernel = void (*)(const OperatorHandle&, Stack*);
-
-// The batch norm family writes its statistics without saying so in the schema.
-inline bool is_written(const Argument& argument) {
-  return (argument.alias_info() && argument.alias_info()->isWrite()) || argument.name().starts_with("running_");
-}
 
 inline TypePtr unless_none(const TypePtr& type) {
   auto* optional = type->castRaw<OptionalType>();

@@ -10,11 +10,14 @@ inline bool is_set(const c10::IValue& value) {
 }
 
 // A hook for saved tensors, or a formula of forward AD, gets an operator's result before that operator has returned.
-inline void log_if_unreturned_result(const Access& access, Call* maker) {
+inline void log_if_unreturned_result(const c10::TensorImpl& tensor, const Access& access, Call* maker) {
   auto state = maker ? state_of(access) : std::nullopt;
   if (!state || state->last_used) return;
   while (maker && maker->tick != state->allocated) maker = maker->outer;
-  if (maker && maker->plan->writes_results) maker->log_result(access, state->owner);
+  if (!maker || !maker->plan->writes_results) return;
+  const c10::Storage& storage = tensor.unsafe_storage();
+  bool is_all = tensor.numel() * tensor.itemsize() == storage.nbytes() && size_t(span_of(access.layout)) == storage.nbytes();
+  maker->log_result(is_all ? access : *locate(storage, storage.nbytes()), state->owner);
 }
 
 // A tensor that is passed twice is one access with two names.
@@ -83,7 +86,7 @@ inline void collect_arguments(Call& call, Values inputs, int stream_for_pinned) 
       Row& row = access->row;
       row.kind = tensor.is_nested() ? of_unknown_part(kind) : kind;
       row.arguments = 1 << std::min<size_t>(i, 30), row.stream = pinned ? stream_for_pinned : stream, row.tick = call.tick;
-      log_if_unreturned_result(*access, call.outer);
+      log_if_unreturned_result(tensor, *access, call.outer);
       if (role.selector == WHOLE || call.style == CUSTOM) add_access(call.accesses, std::move(*access));
       else add_selected(call, std::move(*access), role, inputs);
     });

@@ -13,7 +13,7 @@ def forked():
 @pytest.fixture
 def filling():
     with torch.cuda.stream(torch.cuda.Stream()):
-        return torch.ones(8, device="cuda")
+        return torch.ones(8, device="cuda")  # earlier
 
 
 def test_bug_fixture_leaves_its_stream_running(filling):
@@ -30,7 +30,7 @@ def cleared_afterwards():
 
 def test_bug_teardown_overtakes_the_test(cleared_afterwards):
     with torch.cuda.stream(forked()):
-        cleared_afterwards.sum()
+        cleared_afterwards.sum()  # earlier
 
 
 @pytest.fixture(scope="module")
@@ -49,14 +49,14 @@ def test_ok_starts_with_earlier_tests_ordered(shared):
 
 def test_bug_frees_a_tensor_of_an_earlier_test(shared):
     with torch.cuda.stream(forked()):
-        shared[0].sum()
+        shared[0].sum()  # earlier
     shared[0] = None  # expect: reuse-race
     shared[0] = torch.ones(8, device="cuda")
     torch.cuda.synchronize()
 
 
 def test_bug_external_stream():
-    x = torch.ones(8, device="cuda")
+    x = torch.ones(8, device="cuda")  # earlier
     with torch.cuda.stream(torch.cuda.ExternalStream(torch.cuda.Stream().cuda_stream)):
         x.add_(1)  # expect: stream-race
     torch.cuda.synchronize()
@@ -71,7 +71,7 @@ def test_ok_external_stream_is_the_stream_it_wraps():
 
 
 def test_bug_device_neutral_stream():
-    x = torch.ones(8, device="cuda")
+    x = torch.ones(8, device="cuda")  # earlier
     with torch.Stream(device="cuda"):
         x.add_(1)  # expect: stream-race
     torch.accelerator.synchronize()
@@ -121,7 +121,7 @@ def test_bug_free_when_a_function_returns():
     def step():
         x = torch.ones(8, device="cuda")
         with torch.cuda.stream(forked()):
-            return x.sum()
+            return x.sum()  # earlier
 
     step()  # expect: reuse-race
     torch.ones(8, device="cuda")
@@ -145,7 +145,7 @@ def test_bug_newer_use_is_freed_first():
     tensors, events = [torch.ones(8, device="cuda") for _ in range(2)], []
     with torch.cuda.stream(side := forked()):
         for index in range(2):
-            tensors[index].add_(1)
+            tensors[index].add_(1)  # earlier
             events.append(side.record_event())
     while tensors:
         tensors.pop()  # expect: reuse-race

@@ -24,7 +24,7 @@ def test_bug_offloading_hook_copies_without_waiting():
 
     x = torch.ones(8, device="cuda", requires_grad=True)
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda host: host.cuda()):
-        x.exp()
+        x.exp()  # earlier
     torch.cuda.synchronize()
 
 
@@ -65,7 +65,7 @@ def test_bug_gradient_hook_reduces_on_a_side_stream():
             parameter.grad.div_(2)  # expect: stream-race
 
     weight.register_post_accumulate_grad_hook(reduce)
-    (weight * 3).sum().backward()
+    (weight * 3).sum().backward()  # earlier
     torch.cuda.synchronize()
 
 
@@ -73,7 +73,7 @@ def test_bug_saved_activation_overwritten_during_backward():
     weight, x = torch.ones(8, device="cuda", requires_grad=True), torch.ones(8, device="cuda")
     loss = (weight * x).sum()
     side = forked()
-    loss.backward()
+    loss.backward()  # earlier
     with torch.cuda.stream(side):
         x.zero_()  # expect: stream-race
     torch.cuda.synchronize()
@@ -83,7 +83,7 @@ def test_bug_saved_activation_overwritten_during_backward():
 def forgets_to_join(x: torch.Tensor, joins: bool) -> None:
     side = forked()
     with torch.cuda.stream(side):
-        x.add_(1)
+        x.add_(1)  # earlier
     if joins:
         torch.cuda.current_stream().wait_stream(side)
 
@@ -110,7 +110,7 @@ def opaque(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
 def test_bug_opaque_operator_is_judged_by_its_schema():
     source, target = torch.ones(8, device="cuda"), torch.ones(8, device="cuda")
     with torch.cuda.stream(forked()):
-        result = opaque(source, target)
+        result = opaque(source, target)  # earlier
     source.sum()
     target.sum()  # expect: stream-race
     result.sum()  # expect: stream-race
@@ -121,7 +121,7 @@ def test_bug_opaque_operator_is_judged_by_its_schema():
 def test_bug_declared_kernel():
     source, target = torch.ones(8, device="cuda"), torch.ones(8, device="cuda")
     with torch.cuda.stream(forked()):
-        declare_access(reads=source, writes=[target[:4]], name="my_kernel")
+        declare_access(reads=source, writes=[target[:4]], name="my_kernel")  # earlier
     source.sum(), target[4:].sum()
     target.sum()  # expect: stream-race
     torch.cuda.synchronize()
@@ -145,7 +145,7 @@ class Recording(TorchDispatchMode):
 def test_bug_under_a_dispatch_mode():
     x = torch.ones(8, device="cuda")
     with torch.cuda.stream(forked()):
-        x.add_(1)
+        x.add_(1)  # earlier
     with Recording() as mode:
         x.neg()  # expect: stream-race
     torch.cuda.synchronize()
@@ -156,7 +156,7 @@ def test_bug_in_inference_mode():
     with torch.inference_mode():
         x, weight = torch.ones(2, 4, device="cuda"), torch.ones(4, 4, device="cuda")
         with torch.cuda.stream(forked()):
-            weight.mul_(2)
+            weight.mul_(2)  # earlier
         torch.nn.functional.linear(x, weight)  # expect: stream-race
     torch.cuda.synchronize()
 
@@ -164,7 +164,7 @@ def test_bug_in_inference_mode():
 def test_bug_under_vmap():
     x = torch.ones(2, 4, device="cuda")
     with torch.cuda.stream(forked()):
-        x.mul_(2)
+        x.mul_(2)  # earlier
     torch.vmap(torch.sin)(x)  # expect: stream-race
     torch.cuda.synchronize()
 
@@ -173,6 +173,6 @@ def test_bug_through_dlpack():
     x = torch.ones(8, device="cuda")
     alias = torch.from_dlpack(x[4:])
     with torch.cuda.stream(forked()):
-        x.mul_(2)
+        x.mul_(2)  # earlier
     alias.sum()  # expect: stream-race
     torch.cuda.synchronize()

@@ -16,13 +16,13 @@ def forked():
 
 def uploading():
     host = torch.ones(4, 16, pin_memory=True)
-    return host, host.numpy(), host.to("cuda", non_blocking=True)
+    return host, host.numpy(), host.to("cuda", non_blocking=True)  # earlier
 
 
 def downloading():
     host = torch.zeros(4, 16, pin_memory=True)
     array = host.numpy()
-    host.copy_(torch.ones(4, 16, device="cuda"), non_blocking=True)
+    host.copy_(torch.ones(4, 16, device="cuda"), non_blocking=True)  # earlier
     return host, array
 
 
@@ -143,13 +143,13 @@ def test_bug_tensors_compared():
 def test_bug_scalar_argument_still_being_downloaded():
     """A CPU scalar is read by the host when the kernel is launched."""
     x = torch.ones(4, device="cuda")
-    scale = x.sum().to("cpu", non_blocking=True)
+    scale = x.sum().to("cpu", non_blocking=True)  # earlier
     x * scale  # expect: host-race
     torch.cuda.synchronize()
 
 
 def test_bug_converted_on_the_way_down():
-    host = torch.ones(4, device="cuda").to("cpu", torch.float16, non_blocking=True)
+    host = torch.ones(4, device="cuda").to("cpu", torch.float16, non_blocking=True)  # earlier
     host.sum()  # expect: host-race
     torch.cuda.synchronize()
 

@@ -17,7 +17,7 @@ def test_bug_input_refilled_during_replay():
     side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
-        graph.replay()
+        graph.replay()  # earlier
     source.fill_(3)  # expect: stream-race
     torch.cuda.synchronize()
 
@@ -34,7 +34,7 @@ def test_ok_refill_then_replay():
 def test_bug_result_read_before_the_replay_ends():
     graph, source, result = captured_doubling()
     with torch.cuda.stream(torch.cuda.Stream()):
-        graph.replay()
+        graph.replay()  # earlier
     result.sum()  # expect: stream-race
     torch.cuda.synchronize()
 
@@ -52,7 +52,7 @@ def test_bug_branches_of_one_graph_race():
     with torch.cuda.graph(graph):
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
-            x.add_(1)
+            x.add_(1)  # earlier
         x.mul_(2)  # expect: stream-race
         torch.cuda.current_stream().wait_stream(side)
     graph.replay()
@@ -82,7 +82,7 @@ def test_ok_first_user_of_a_shared_graph(captured_once):
 def test_bug_graph_captured_in_an_earlier_test(captured_once):
     graph, source, result = captured_once
     with torch.cuda.stream(torch.cuda.Stream()):
-        source.fill_(2)
+        source.fill_(2)  # earlier
     graph.replay()  # expect: stream-race
     torch.cuda.synchronize()
 

@@ -27,36 +27,36 @@ def forked():
 
 # Each touches x[2, 1] of a 4 by 3 tensor, and not x[1, 2].
 READS = {
-    "index": lambda x: x[at(0, -2)],
-    "index_columns": lambda x: x[:, at(1)],
-    "index_pairs": lambda x: x[at([0], [2]), at(1, 2, dtype=torch.int32)],
-    "index_transposed": lambda x: x.T[at(1), 1:],
-    "index_select": lambda x: x.index_select(-1, at(0, 1)),
-    "index_select_out": lambda x: torch.index_select(x, 0, at(2), out=ones(1, 3)),
-    "gather": lambda x: x.gather(1, at([2], [0], [1])),
-    "take_along_dim": lambda x: x.take_along_dim(at([1, 2, 3]), 0),
-    "take": lambda x: x.T.take(at(6, -1)),
-    "embedding": lambda x: F.embedding(at([2, 3]), x),
-    "embedding_bag": lambda x: F.embedding_bag(at([2, 3]), x),
-    "scatter_source": lambda x: ones(4, 3).scatter_(0, at([0, 0], [1, 1], [2, 2]), x),
+    "index": lambda x: x[at(0, -2)],  # earlier
+    "index_columns": lambda x: x[:, at(1)],  # earlier
+    "index_pairs": lambda x: x[at([0], [2]), at(1, 2, dtype=torch.int32)],  # earlier
+    "index_transposed": lambda x: x.T[at(1), 1:],  # earlier
+    "index_select": lambda x: x.index_select(-1, at(0, 1)),  # earlier
+    "index_select_out": lambda x: torch.index_select(x, 0, at(2), out=ones(1, 3)),  # earlier
+    "gather": lambda x: x.gather(1, at([2], [0], [1])),  # earlier
+    "take_along_dim": lambda x: x.take_along_dim(at([1, 2, 3]), 0),  # earlier
+    "take": lambda x: x.T.take(at(6, -1)),  # earlier
+    "embedding": lambda x: F.embedding(at([2, 3]), x),  # earlier
+    "embedding_bag": lambda x: F.embedding_bag(at([2, 3]), x),  # earlier
+    "scatter_source": lambda x: ones(4, 3).scatter_(0, at([0, 0], [1, 1], [2, 2]), x),  # earlier
 }
 WRITES = {
-    "index_put": lambda x: x.index_put_((at(2), at(1)), ones(1)),
-    "index_put_adding": lambda x: x.index_put_((at(2, 2),), ones(3), accumulate=True),
-    "index_add": lambda x: x.index_add_(1, at(1), ones(4, 1)),
-    "index_copy": lambda x: x[1:].index_copy_(0, at(1), ones(1, 3)),
-    "index_fill": lambda x: x.index_fill_(0, at(2)[0], 5),
-    "index_reduce": lambda x: x.index_reduce_(0, at(2), ones(1, 3), "amax"),
-    "scatter": lambda x: x.scatter_(0, at([1, 2, 0]), 5),
-    "scatter_add": lambda x: x.scatter_add_(1, at([2], [0], [1]), ones(3, 1)),
-    "scatter_reduce": lambda x: x.scatter_reduce_(0, at([1, 2, 0]), ones(1, 3), "sum"),
-    "put": lambda x: x.put_(at(7, 0), ones(2)),
+    "index_put": lambda x: x.index_put_((at(2), at(1)), ones(1)),  # earlier
+    "index_put_adding": lambda x: x.index_put_((at(2, 2),), ones(3), accumulate=True),  # earlier
+    "index_add": lambda x: x.index_add_(1, at(1), ones(4, 1)),  # earlier
+    "index_copy": lambda x: x[1:].index_copy_(0, at(1), ones(1, 3)),  # earlier
+    "index_fill": lambda x: x.index_fill_(0, at(2)[0], 5),  # earlier
+    "index_reduce": lambda x: x.index_reduce_(0, at(2), ones(1, 3), "amax"),  # earlier
+    "scatter": lambda x: x.scatter_(0, at([1, 2, 0]), 5),  # earlier
+    "scatter_add": lambda x: x.scatter_add_(1, at([2], [0], [1]), ones(3, 1)),  # earlier
+    "scatter_reduce": lambda x: x.scatter_reduce_(0, at([1, 2, 0]), ones(1, 3), "sum"),  # earlier
+    "put": lambda x: x.put_(at(7, 0), ones(2)),  # earlier
 }
 WRITES_BY_MASK = {
-    "masked_fill": lambda x, mask: x.masked_fill_(mask, 0),
-    "masked_fill_rows": lambda x, mask: x.masked_fill_(mask[:, 1:2], 0),
-    "masked_scatter": lambda x, mask: x.masked_scatter_(mask, ones(1)),
-    "assignment": lambda x, mask: x.__setitem__(mask, 0),
+    "masked_fill": lambda x, mask: x.masked_fill_(mask, 0),  # earlier
+    "masked_fill_rows": lambda x, mask: x.masked_fill_(mask[:, 1:2], 0),  # earlier
+    "masked_scatter": lambda x, mask: x.masked_scatter_(mask, ones(1)),  # earlier
+    "assignment": lambda x, mask: x.__setitem__(mask, 0),  # earlier
 }
 pytestmark = pytest.mark.filterwarnings("ignore:index_reduce")
 
@@ -129,7 +129,7 @@ def test_bug_element_outside_the_mask_is_overwritten(operator):
 def select_while_written(column):
     x, mask = ones(4, 3), only(3, where=1)
     with torch.cuda.stream(forked()):
-        x[2, column].fill_(2)
+        x[2, column].fill_(2)  # earlier
     x.masked_select(mask)  # expect: stream-race
     torch.cuda.synchronize()
 
@@ -146,7 +146,7 @@ def replay_branches(second_slot):
     cache, first, second, graph = ones(8), at(0), at(0), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         with torch.cuda.stream(side := forked()):
-            cache.index_fill_(0, first + 1, 2)
+            cache.index_fill_(0, first + 1, 2)  # earlier
         cache.index_fill_(0, second, 3)  # expect: stream-race
         torch.cuda.current_stream().wait_stream(side)
     second.fill_(second_slot)
@@ -164,7 +164,7 @@ def test_ok_branches_of_a_graph_have_their_own_slots():
 def refill_with_numpy(rows):
     staging = torch.ones(4, 2, pin_memory=True)
     array = staging.numpy()
-    staging[:2].cuda(non_blocking=True)
+    staging[:2].cuda(non_blocking=True)  # earlier
     array[rows, -1] = 0  # expect: host-race
     torch.cuda.synchronize()
 

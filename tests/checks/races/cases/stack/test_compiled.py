@@ -6,7 +6,7 @@ import torch
 
 def test_bug_compiled_result_read_on_another_stream():
     """A compiled function runs on the stream that is current when it is called."""
-    scale = torch.compile(lambda x: x * 2 + 1, backend="aot_eager")
+    scale = torch.compile(lambda x: x * 2 + 1, backend="aot_eager")  # earlier
     values, side = torch.ones(8, device="cuda"), torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
@@ -30,7 +30,7 @@ def forked():
 
 
 def test_bug_inductor_kernel_races_with_its_neighbours():
-    def update(source, target):
+    def update(source, target):  # earlier
         target.add_(source)
         return source.sin()
 
@@ -48,7 +48,7 @@ def test_bug_inductor_kernel_races_with_its_neighbours():
     torch.cuda.synchronize()
 
 
-def overlapped(x, side, joins):
+def overlapped(x, side, joins):  # earlier
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         y = x * 2

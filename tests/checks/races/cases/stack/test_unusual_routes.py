@@ -10,7 +10,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::F
 
 
 def ones(*shape, **options):
-    return torch.ones(shape, device="cuda", **options)
+    return torch.ones(shape, device="cuda", **options)  # earlier
 
 
 def forked():
@@ -44,32 +44,32 @@ class Passing(torch.Tensor):
 
 def as_tangent(x):
     with forward_ad.dual_level():
-        return forward_ad.make_dual(ones(4, 4), x).sin()
+        return forward_ad.make_dual(ones(4, 4), x).sin()  # earlier
 
 
 def in_mode(mode, x):
     with mode:
-        return x.sin()
+        return x.sin()  # earlier
 
 
 def autocast(x):
     with torch.autocast("cuda"):
-        return x.mm(x)
+        return x.mm(x)  # earlier
 
 
 READERS = {
-    "grad": lambda x: torch.func.grad(lambda x: x.sin().sum())(x),
-    "vjp": lambda x: torch.func.vjp(torch.sin, x),
-    "jvp": lambda x: torch.func.jvp(torch.sin, (ones(4, 4),), (x,)),
-    "closure": lambda x: torch.vmap(torch.func.grad(lambda y: (y * x.cos()).sum()))(ones(2, 4)),
-    "functionalize": lambda x: torch.func.functionalize(lambda x: x.sin().add_(1))(x),
+    "grad": lambda x: torch.func.grad(lambda x: x.sin().sum())(x),  # earlier
+    "vjp": lambda x: torch.func.vjp(torch.sin, x),  # earlier
+    "jvp": lambda x: torch.func.jvp(torch.sin, (ones(4, 4),), (x,)),  # earlier
+    "closure": lambda x: torch.vmap(torch.func.grad(lambda y: (y * x.cos()).sum()))(ones(2, 4)),  # earlier
+    "functionalize": lambda x: torch.func.functionalize(lambda x: x.sin().add_(1))(x),  # earlier
     "tangent": as_tangent,
     "autocast": autocast,
     "mode": lambda x: in_mode(Scaled(x), ones(4, 4)),
     "redispatch": lambda x: in_mode(Redispatching(), x),
-    "subclass": lambda x: torch.Tensor._make_subclass(Passing, x).sin(),
-    "resize": lambda x: x.resize_(1024, 4),
-    "resize_storage": lambda x: x.untyped_storage().resize_(4096),
+    "subclass": lambda x: torch.Tensor._make_subclass(Passing, x).sin(),  # earlier
+    "resize": lambda x: x.resize_(1024, 4),  # earlier
+    "resize_storage": lambda x: x.untyped_storage().resize_(4096),  # earlier
 }
 each_reader = pytest.mark.parametrize("read", READERS.values(), ids=READERS)
 
@@ -111,7 +111,7 @@ def test_ok_resize_that_keeps_the_block_reads_nothing():
 def test_bug_out_grows_inside_its_storage():
     x, buffer = ones(4), ones(4)
     with torch.cuda.stream(forked()):
-        torch.neg(x, out=buffer[:0])
+        torch.neg(x, out=buffer[:0])  # earlier
     buffer.sum()  # expect: stream-race
     torch.cuda.synchronize()
 
@@ -120,7 +120,7 @@ def test_bug_tangent_of_a_result():
     with forward_ad.dual_level():
         dual = forward_ad.make_dual(ones(4), ones(4))
         with torch.cuda.stream(forked()):
-            result = dual.exp()
+            result = dual.exp()  # earlier
         forward_ad.unpack_dual(result).tangent.sum()  # expect: stream-race
         torch.cuda.synchronize()
 
@@ -129,7 +129,7 @@ def use_cached_cast(wait):
     weight, batch = ones(4, 4, requires_grad=True), ones(4, 4, dtype=torch.float16)
     with torch.autocast("cuda"):
         with torch.cuda.stream(side := forked()):
-            torch.mm(batch, weight)
+            torch.mm(batch, weight)  # earlier
         if wait:
             torch.cuda.current_stream().wait_stream(side)
         torch.mm(batch, weight)  # expect: stream-race
@@ -174,7 +174,7 @@ def test_bug_write_in_a_scripted_loop():
 
     x, source = ones(3, 2), ones(3, 2)
     with torch.cuda.stream(forked()):
-        copy_rows(x, source)
+        copy_rows(x, source)  # earlier
     x.sum()  # expect: stream-race
     torch.cuda.synchronize()
 
@@ -188,7 +188,7 @@ def looks_first(x: torch.Tensor) -> None:
 def test_bug_custom_operator_reads_with_torch_and_writes_without():
     x = ones(4)
     with torch.cuda.stream(forked()):
-        looks_first(x)
+        looks_first(x)  # earlier
     x.sum()  # expect: stream-race
     torch.cuda.synchronize()
 

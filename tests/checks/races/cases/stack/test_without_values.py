@@ -13,7 +13,7 @@ def forked():
 def test_bug_inside_a_wrapper_subclass():
     pair = TwoTensor(torch.ones(8, device="cuda"), torch.ones(8, device="cuda"))
     with torch.cuda.stream(forked()):
-        pair.add_(1)
+        pair.add_(1)  # earlier
     pair.b.sum()  # expect: stream-race
     torch.cuda.synchronize()
 
@@ -28,13 +28,15 @@ def test_ok_fake_tensors_touch_no_memory():
 
 
 def test_bug_tensor_printed():
-    host = torch.ones(4, device="cuda").to("cpu", non_blocking=True)
+    host = torch.ones(4, device="cuda").to("cpu", non_blocking=True)  # earlier
     repr(host)  # expect: host-race
     torch.cuda.synchronize()
 
 
 def test_bug_foreach_copy_downloads():
     hosts = [torch.zeros(4, pin_memory=True) for _ in range(2)]
-    torch._foreach_copy_(hosts, [torch.ones(4, device="cuda") for _ in range(2)], non_blocking=True)
+    torch._foreach_copy_(
+        hosts, [torch.ones(4, device="cuda") for _ in range(2)], non_blocking=True
+    )  # earlier
     hosts[1].sum()  # expect: host-race
     torch.cuda.synchronize()

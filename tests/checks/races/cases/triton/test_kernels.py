@@ -17,7 +17,7 @@ def test_bug_kernel_output_read_on_another_stream():
     side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
-        double[(1,)](source, target, 16)
+        double[(1,)](source, target, 16)  # earlier
     target.sum()  # expect: stream-race
     torch.cuda.synchronize()
 
@@ -60,7 +60,7 @@ def copy_rows(source, target, spare, rows, SIZE: tl.constexpr, SAVE: tl.constexp
 def test_bug_store_in_a_loop_and_a_helper():
     source, target = torch.ones(2, 16, device="cuda"), torch.zeros(2, 16, device="cuda")
     with torch.cuda.stream(forked()):
-        copy_rows[(1,)](source, spare=source, target=target, rows=2, SIZE=16, SAVE=False)
+        copy_rows[(1,)](source, spare=source, target=target, rows=2, SIZE=16, SAVE=False)  # earlier
     source.sum()
     target[1].sum()  # expect: stream-race
     source.zero_()  # expect: stream-race
@@ -70,7 +70,7 @@ def test_bug_store_in_a_loop_and_a_helper():
 def test_bug_launch_does_not_wait_for_its_input():
     source, target = torch.ones(16, device="cuda"), torch.zeros(16, device="cuda")
     with torch.cuda.stream(forked()):
-        source.add_(1)
+        source.add_(1)  # earlier
     double[(1,)](source, target, 16)  # expect: stream-race
     torch.cuda.synchronize()
 
@@ -78,7 +78,7 @@ def test_bug_launch_does_not_wait_for_its_input():
 def test_bug_input_freed_while_the_kernel_reads():
     source, target = torch.ones(16, device="cuda"), torch.zeros(16, device="cuda")
     with torch.cuda.stream(forked()):
-        double[(1,)](source, target, 16)
+        double[(1,)](source, target, 16)  # earlier
     del source  # expect: reuse-race
     torch.ones(16, device="cuda")
     torch.cuda.synchronize()
@@ -101,7 +101,7 @@ def test_bug_counter_read_during_atomic_updates():
     """The two kernels do not race with each other."""
     counter = torch.zeros(1, device="cuda")
     with torch.cuda.stream(forked()):
-        count[(4,)](counter)
+        count[(4,)](counter)  # earlier
     count[(4,)](counter)
     counter.clone()  # expect: stream-race
     torch.cuda.synchronize()
@@ -122,6 +122,6 @@ def test_bug_autotuned_kernel():
     target = torch.ones(16, device="cuda")
     clear[(1,)](target)
     with torch.cuda.stream(forked()):
-        clear[(1,)](target)
+        clear[(1,)](target)  # earlier
     target.sum()  # expect: stream-race
     torch.cuda.synchronize()

@@ -1,4 +1,4 @@
-"""Memory that goes to code which gpucheck cannot see. A test's reason must name its lines marked `doubt`."""
+"""Memory that goes to code which gpucheck cannot see. A reason names both marked lines. Model-labelled."""
 
 import ctypes
 
@@ -25,16 +25,16 @@ def address_of(tensor):
 def test_doubt_result_of_a_raw_kernel():
     x = torch.ones(4, device="cuda")
     with torch.cuda.stream(forked()):
-        launch(ctypes.c_void_p(x.data_ptr()))  # doubt
-    x.sum()  # doubt
+        launch(ctypes.c_void_p(x.data_ptr()))  # earlier
+    x.sum()  # later
     torch.cuda.synchronize()
 
 
 def test_doubt_input_of_a_raw_kernel():
     with torch.cuda.stream(forked()):
-        x = torch.ones(4, device="cuda")  # doubt
+        x = torch.ones(4, device="cuda")  # earlier
     addresses = []
-    addresses.append(x.untyped_storage().data_ptr() + 4)  # doubt
+    addresses.append(x.untyped_storage().data_ptr() + 4)  # later
     launch(*addresses)
     torch.cuda.synchronize()
 
@@ -42,8 +42,8 @@ def test_doubt_input_of_a_raw_kernel():
 def test_doubt_input_of_a_raw_kernel_is_freed():
     x = torch.ones(4, device="cuda")
     with torch.cuda.stream(forked()):
-        launch(x.data_ptr())  # doubt
-    del x  # doubt
+        launch(x.data_ptr())  # earlier
+    del x  # later
     torch.ones(4, device="cuda")
     torch.cuda.synchronize()
 
@@ -109,18 +109,18 @@ def test_ok_array_of_another_library_on_one_stream():
 
 
 def test_doubt_array_is_converted():
-    array = torch.ones(4, device="cuda").to("cpu", non_blocking=True).numpy()  # doubt
-    np.array(array)  # doubt
+    array = torch.ones(4, device="cuda").to("cpu", non_blocking=True).numpy()  # earlier
+    np.array(array)  # later
     torch.cuda.synchronize()
 
 
 def test_doubt_array_is_assigned():
-    array = torch.ones(4, device="cuda").to("cpu", non_blocking=True).numpy()  # doubt
-    np.zeros(2)[:] = array[2:]  # doubt
+    array = torch.ones(4, device="cuda").to("cpu", non_blocking=True).numpy()  # earlier
+    np.zeros(2)[:] = array[2:]  # later
     torch.cuda.synchronize()
 
 
 def test_doubt_pinned_memory_is_read_by_its_address():
-    host = torch.ones(4, device="cuda").to("cpu", non_blocking=True)  # doubt
-    ctypes.string_at(host.data_ptr(), 4)  # doubt
+    host = torch.ones(4, device="cuda").to("cpu", non_blocking=True)  # earlier
+    ctypes.string_at(host.data_ptr(), 4)  # later
     torch.cuda.synchronize()

@@ -13,7 +13,7 @@ def forked():
 def test_bug_embedding_table_updated_during_a_lookup():
     table, rows = torch.ones(8, 4, device="cuda"), torch.tensor([1, 2], device="cuda")
     with torch.cuda.stream(forked()):
-        F.embedding(rows, table)
+        F.embedding(rows, table)  # earlier
     table.mul_(2)  # expect: stream-race
     torch.cuda.synchronize()
 
@@ -21,7 +21,7 @@ def test_bug_embedding_table_updated_during_a_lookup():
 def test_bug_whole_tensor_read_during_a_scatter():
     x, rows = torch.zeros(8, device="cuda"), torch.tensor([1, 2], device="cuda")
     with torch.cuda.stream(forked()):
-        x.index_fill_(0, rows, 1)
+        x.index_fill_(0, rows, 1)  # earlier
     x.sum()  # expect: stream-race
     torch.cuda.synchronize()
 
@@ -29,7 +29,7 @@ def test_bug_whole_tensor_read_during_a_scatter():
 def test_bug_indices_still_being_made():
     x = torch.zeros(8, device="cuda")
     with torch.cuda.stream(forked()):
-        rows = torch.zeros(2, dtype=torch.long, device="cuda")
+        rows = torch.zeros(2, dtype=torch.long, device="cuda")  # earlier
     x.index_select(0, rows)  # expect: stream-race
     torch.cuda.synchronize()
 
