@@ -102,8 +102,8 @@ def _execute(command: list[str]) -> int:
 
         for number in before:
             signal.signal(number, pass_on)
-        for number in early:
-            script.send_signal(number)
+        for missed in early:
+            script.send_signal(missed)
         status = script.wait()
     for number, handler in before.items():
         signal.signal(number, handler)

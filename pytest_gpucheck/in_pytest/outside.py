@@ -9,7 +9,6 @@ import pytest
 from pytest_gpucheck.api.check import Test
 from pytest_gpucheck.api.findings import Count, Result
 from pytest_gpucheck.engine.engine import Engine
-from pytest_gpucheck.settings.settings import ENABLED
 
 BEFORE, _BETWEEN = "(before the tests)", "(between tests)"
 
@@ -26,7 +25,7 @@ class Outside:
         self._end()
         engine = self._engine
         checks = [check for check in engine.selected if check.needs_device and check.outside_pytest]
-        if checks and engine.run[ENABLED] and engine.run.device != "none":
+        if checks and engine.run.device != "none":
             self._stretch = Test(name, None, engine.run.sources)
             engine.begin_test(self._stretch, checks)
 

@@ -43,10 +43,11 @@ def module() -> Any:
 
 def operand(fields: tuple[Any, ...]) -> Operand:
     name, position, scalar_type, shape, device, kinds, tag, *flags, handle = fields
+    readable, read, uninitialised, perhaps_filled, covers_storage = map(bool, flags)
     dtype = _DTYPES.get(scalar_type, scalar_type.lower())
     return Operand(
         *(name, position, dtype, shape, device, Kinds(kinds), tag),
-        *map(bool, flags),
+        *(readable, read, uninitialised, perhaps_filled, covers_storage),
         values=functools.partial(_values, handle, dtype, shape),
         set_tag=functools.partial(module().set_tag, handle),
     )

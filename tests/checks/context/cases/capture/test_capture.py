@@ -19,6 +19,7 @@ def test_capture_that_an_error_ends():
 @pytest.fixture
 def begun_behind_torchs_back():
     x, graph = torch.ones(2, device="cuda"), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         torch._C._CUDAGraph.capture_begin(graph)
         yield x
