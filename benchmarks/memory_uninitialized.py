@@ -156,7 +156,7 @@ def main() -> int:
     counts: Counter[str] = Counter()
     wrong: list[str] = []
     lines: dict[str, Program] = {}
-    with pytest_gpucheck.checking(checks="memory", device="sim"):
+    with pytest_gpucheck.checking(checks=["memory"], device="sim", fail=False):
         programs = [*operators(options.samples), *modules(options.samples), *optimizers()]
         for name, program in programs if {"clean", "mutations"} & set(options.parts) else ():
             with zeros_changed(lambda line, zeros, seen=program: (lines.setdefault(line, seen), zeros)[1]):  # type: ignore[misc]
