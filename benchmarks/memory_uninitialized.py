@@ -4,7 +4,7 @@ python benchmarks/memory_uninitialized.py [--samples N] [clean] [garbage] [mutat
 clean: each entry runs forward and backward, and all results are read. Any finding is a false alarm.
 garbage: the operators run again with half of their inputs undefined. Trials must neither crash nor give up.
 mutations: each line of torch's Python that makes zeros gets `empty` instead, one at a time. That must be
-reported, unless the results are the same with NaN or -1 in the place of the zeros.
+reported, unless the results are the same with NaN, -1 and 100 in the place of the zeros.
 Needs expecttest and hypothesis.
 """
 
@@ -143,8 +143,10 @@ def mutated(program: Program, line: str, make: Callable[[torch.Tensor], torch.Te
         return outcome(program)
 
 
-def poison(zeros: torch.Tensor) -> torch.Tensor:
-    return torch.full_like(zeros, torch.nan if zeros.is_floating_point() else -1)
+POISONS = (
+    lambda zeros: torch.full_like(zeros, torch.nan if zeros.is_floating_point() else -1),
+    lambda zeros: torch.full_like(zeros, 100),
+)
 
 
 def main() -> int:
@@ -168,7 +170,7 @@ def main() -> int:
             counts[f"garbage: {'reported' if uses else 'no finding' if values else 'raised'}"] += 1
             wrong += [f"gave up: {name}: {use}" for use in uses if use.use == undefined.Use.FAULT]
         for line, program in lines.items() if "mutations" in options.parts else ():
-            is_harmless = mutated(program, line, poison)[0] == outcome(program)[0]
+            is_harmless = {mutated(program, line, poison)[0] for poison in POISONS} == {outcome(program)[0]}
             is_reported = bool(mutated(program, line, torch.empty_like)[1])
             counts[
                 f"mutations: {'reported' if is_reported else 'harmless' if is_harmless else 'missed'}"

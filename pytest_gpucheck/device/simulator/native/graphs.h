@@ -87,7 +87,7 @@ class Graph {
 
   // The block itself stays free to be reused, as on a GPU.
   void will_use(const Storage& storage) {
-    shadow::capture_uses(*storage.unsafeGetStorageImpl());
+    shadow::capture_uses(shadow::View(*storage.unsafeGetStorageImpl()));
     std::shared_ptr<void> owner = pinned_memory.memory_at(storage.data());
     std::lock_guard lock(state_mutex);
     if (Segment* segment = device_memory.segment_at(storage.data())) owner = segment->memory;
@@ -100,6 +100,7 @@ class Graph {
   }
 
   void will_write(char* start, size_t size) {
+    shadow::capture_uses(shadow::View(start, size));
     std::shared_ptr<void> pinned = pinned_memory.memory_at(start);
     std::lock_guard lock(state_mutex);
     if (!start || !capture_->saved.emplace(start, size).second) return;

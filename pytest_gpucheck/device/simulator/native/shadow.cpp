@@ -250,8 +250,7 @@ void allocated(const c10::StorageImpl& storage) {
   if (!is_captured_input(view)) add({.start = view.first, .size = view.span, .own = origin});
 }
 
-void capture_uses(const c10::StorageImpl& storage) {
-  View view(storage);
+void capture_uses(const View& view) {
   if (!is_on || !view.span) return;
   Lock lock(state_mutex);
   auto region = find(view);
@@ -325,26 +324,6 @@ void gpucheck_shadow_close() {
 
 void gpucheck_shadow_define(const void* start, size_t bytes) {
   if (any()) define(View(start, bytes));
-}
-
-void gpucheck_shadow_copy(void* to, const void* from, size_t bytes) {
-  if (!any()) return;
-  View source(from, bytes), target(to, bytes);
-  auto origin = origin_in(source);
-  auto sender = origin ? masked(source) : nullptr;
-  if (!sender) return define(target);
-  std::vector<uint8_t> states(sender->mask_at(from), sender->mask_at(from) + bytes);
-  {
-    Lock lock(state_mutex);  // A region covers a whole block, of which `to` may be a part.
-    Segment* segment = device_memory.segment_at(to);
-    for (Block* block = segment ? segment->first : nullptr; block; block = block->next)
-      if (block->state == Block::kAllocated && block->start <= to && target.first + bytes <= block->start + block->requested)
-        target.storage = block->start, target.storage_size = block->requested;
-  }
-  if (auto region = receive(target, *origin)) {
-    std::ranges::transform(states, region->mask_at(to), [](uint8_t state) { return state | kCarried; });
-    release(*region);
-  }
 }
 
 // What shadow.py calls.

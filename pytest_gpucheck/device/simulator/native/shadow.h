@@ -73,7 +73,7 @@ void allocated(const c10::StorageImpl& storage);  // All of it is undefined.
 void forget(const void* start, size_t bytes);
 
 // A capture may free an input and allocate its block again. The bytes stay, and a replay reads them before it writes them.
-void capture_uses(const c10::StorageImpl& storage);
+void capture_uses(const View& storage);
 void captures_ended();
 
 // Made before a storage may be resized. The bytes that it keeps keep their state at the new address.
@@ -105,5 +105,4 @@ void gpucheck_shadow_stored(const void* start, size_t bytes, const void* loaded_
 void gpucheck_shadow_used(const void* loaded_from, const char* kernel, const char* file, int line);
 void gpucheck_shadow_close();
 void gpucheck_shadow_define(const void* start, size_t bytes);
-void gpucheck_shadow_copy(void* to, const void* from, size_t bytes);
 }

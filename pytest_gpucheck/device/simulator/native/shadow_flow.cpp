@@ -16,17 +16,17 @@ const Rule& rule_of(const FunctionSchema& schema) {
 // One call whose arguments may have undefined bytes.
 class Flow {
  public:
-  Flow(const KernelCall& call, const Rule& rule) : call_(call), rule_(rule) {}
+  Flow(const KernelCall& call, const Rule& rule) : call_(call), rule_(rule), way_(rule.way) {}
 
   void before() {
     find_suspects();
     if (suspects_.empty()) return;
     InsideKernel inside;
-    if (rule_.way == Way::kMoves && can_move_masks()) return move_masks();
+    if (way_ == Way::kMoves && can_move_masks()) return move_masks();
     scan_picked();
     if (suspects_.empty() || is_used()) return;
-    if (rule_.way == Way::kCopies && copy()) return;
-    if (rule_.way == Way::kCompares) return spread_by_element(origin());
+    if (way_ == Way::kCopies && copy()) return;
+    if (way_ == Way::kCompares) return spread_by_element(origin());
     size_t bytes = 0;
     for (const Suspect& suspect : suspects_) bytes += std::min<size_t>(suspect.tensor.nbytes(), view_of(suspect.tensor).span);
     if (bytes > MAX_TRIAL_BYTES) return report(TOO_LARGE, suspects_[0].origin);
@@ -61,26 +61,26 @@ class Flow {
   }
 
   Origin origin() const {
-    bool computes = rule_.way != Way::kCopies && !is_move();
+    bool computes = way_ != Way::kCopies && !is_move();
     return computes ? suspects_[0].origin.after(call_.schema.name()) : suspects_[0].origin;
   }
 
-  bool is_move() const { return rule_.way == Way::kMoves && (rule_.accumulate < 0 || !call_.on_host[rule_.accumulate].toBool()); }
+  bool is_move() const { return way_ == Way::kMoves && (rule_.accumulate < 0 || !call_.on_host[rule_.accumulate].toBool()); }
 
   void find_suspects() {
-    bool is_strided = true;
     for (size_t i = 0; i < rule_.roles.size(); i++) {
       const IValue& value = call_.on_host[i];
-      is_strided = is_strided && (!value.isTensor() || !value.toTensor().defined() || value.toTensor().layout() == kStrided);
+      bool has_parts = value.isTensor() && is_sparse(value.toTensor());
+      if (has_parts) way_ = Way::kTrials;
       if (rule_.roles[i] == Role::kOverwritten) continue;
       each_tensor(value, [&](const Tensor& tensor) {
         View view = view_of(tensor);
         if (!may_be_undefined(view)) return;
-        auto origin = rule_.roles[i] == Role::kPicked ? Origin() : origin_in(view);
-        if (auto region = origin ? masked(view) : nullptr) suspects_.push_back({tensor, i, std::move(region), *origin});
+        auto origin = rule_.roles[i] == Role::kPicked && !has_parts ? Origin() : origin_in(view);
+        bool is_index = has_parts && !tensor.is_same(parts_of(value.toTensor()).back());
+        if (auto region = origin ? masked(view) : nullptr) suspects_.push_back({tensor, i, std::move(region), *origin, is_index});
       });
     }
-    if (!is_strided) suspects_.clear();
   }
 
   void scan_picked() {
@@ -91,15 +91,16 @@ class Flow {
 
   // After a use the results count as defined, so that one bug is one finding.
   bool is_used() const {
-    if (rule_.way == Way::kReturns || rule_.way == Way::kAsserts) {
+    if (way_ == Way::kReturns || way_ == Way::kAsserts) {
       const IValue &first = call_.on_host.front(), &last = call_.on_host.back();
       if (!last.isTensor() || first.toTensor().sizes() == last.toTensor().sizes())  // Or `equal` reads nothing.
-        report(rule_.way == Way::kReturns ? REACHES_PYTHON : FAILURE, suspects_[0].origin);
+        report(way_ == Way::kReturns ? REACHES_PYTHON : FAILURE, suspects_[0].origin);
       return true;
     }
     for (const Suspect& suspect : suspects_) {
       ScalarType type = suspect.tensor.scalar_type();
-      if (rule_.roles[suspect.position] != Role::kIndex || (type != kLong && type != kInt)) continue;
+      bool is_index = rule_.roles[suspect.position] == Role::kIndex && (type == kLong || type == kInt);
+      if (!is_index && !suspect.is_sparse_index) continue;
       report(INDEX, suspect.origin);
       return true;
     }
@@ -200,6 +201,7 @@ class Flow {
 
   const KernelCall& call_;
   const Rule& rule_;
+  Way way_;
   std::vector<Suspect> suspects_;
   // What `after` does. With none of these set, all that the kernel writes is defined.
   bool is_done_ = false;

@@ -1,8 +1,9 @@
 // A tensor's bytes and its mask as CPU tensors of integers, so that torch's own kernels can work on them.
 #pragma once
+#include "sparse.h"
+// After that one, which chooses how much of torch's headers is read.
 #include <ATen/EmptyTensor.h>
 
-#include "kernels.h"
 #include "shadow.h"
 
 namespace simulator::shadow {
@@ -74,6 +75,7 @@ struct Suspect {
   size_t position;
   std::shared_ptr<Region> region;
   Origin origin;
+  bool is_sparse_index;
 
   Tensor mask() const { return mask_in(*region, tensor); }
   Tensor undefined_elements() const { return per_element(mask().ne(kAllDefined)); }
@@ -86,6 +88,7 @@ inline const Suspect* find_suspect(const std::vector<Suspect>& suspects, const T
 
 template <class Change>
 IValue with_tensors(const IValue& value, Change change) {
+  if (value.isTensor() && is_sparse(value.toTensor())) return sparse_on(kCPU, value.toTensor(), change);
   if (value.isTensor()) return value.toTensor().defined() ? IValue(change(value.toTensor())) : value;
   if (!value.isList()) return value;
   auto list = value.toList().copy();

@@ -49,19 +49,21 @@ struct Rule {
     accumulate = schema.argumentIndexWithName("accumulate").value_or(-1);
 
     bool fills = is_one_of(name, {"copy_", "fill_", "zero_"}) || (takes("generator") && name != family && !takes("noise"));
-    bool is_backward = has_one_of(name, {"backward"});  // Its indices are the forward's results, and so in range.
+    // A backward's indices are the forward's results, and the targets of CTC are padded.
+    bool may_skip_indices = has_one_of(name, {"backward", "ctc_loss"});
     bool is_delicate = !is_torchs || takes("generator") || takes("random_samples") ||
                        has_one_of(name, {"eig", "svd", "lstsq", "matrix_exp", "polynomial", "zeta", "polygamma"});
     bool counts = is_one_of(name, {"bincount"}) || name.starts_with("_convert_indices");
     for (const c10::Argument& argument : schema.arguments()) {
       std::string_view own = argument.name();
       is_written.push_back(simulator::is_written(argument));
-      is_out.push_back(argument.is_out());
-      bool indexes = (counts && own == "self") || has_one_of(own, {"index", "indices", "target", "offset", "pivots",
-                                                                   "repeats", "length", "sorter", "_size"});
-      roles.push_back(argument.is_out() || (fills && own == "self") ? Role::kOverwritten
+      is_out.push_back(argument.is_out() || (is_written.back() && name.starts_with("_cumm")));
+      bool indexes = (counts && own == "self") ||
+                     (!is_written.back() && has_one_of(own, {"index", "indices", "target", "offset", "pivots", "repeats",
+                                                             "length", "sorter", "_size"}));
+      roles.push_back(is_out.back() || (fills && own == "self")     ? Role::kOverwritten
                       : picks && own == "self"                      ? Role::kPicked
-                      : indexes && is_backward                      ? Role::kTame
+                      : indexes && may_skip_indices                 ? Role::kTame
                       : indexes && is_torchs                        ? Role::kIndex
                       : is_delicate                                 ? Role::kTame
                       : is_one_of(own, {"mask", "condition"})       ? Role::kSelector

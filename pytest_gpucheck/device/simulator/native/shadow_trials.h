@@ -8,7 +8,7 @@
 
 namespace simulator::shadow {
 
-constexpr int kTrials = 5;
+constexpr int kTrials = 6;
 
 // The elements of one argument as they were before the kernel ran, and no more of its storage.
 class Snapshot {
@@ -40,16 +40,16 @@ class Snapshot {
     return words;
   }
 
-  // Zero; NaN or -1; large; large and negative; random. Tame floats lie between 0 and 2. Tame integers are zero, or
-  // stay as they are.
+  // Zero; NaN or -1; large and large but negative, in an order that differs between two arguments; random. Tame floats
+  // lie between 0 and 2. Tame integers are zero, or stay as they are.
   void refill(uint8_t* bytes, int trial) const {
-    constexpr uint8_t wild[kTrials] = {0x00, 0xFF, 0x7B, 0xFB}, tame[kTrials] = {0x00, 0x3F, 0x3E, 0x3C, 0x38};
+    constexpr uint8_t wild[kTrials] = {0x00, 0xFF, 0x7B, 0xFA}, tame[kTrials] = {0x00, 0x3F, 0x3E, 0x3D, 0x3C, 0x38};
     ScalarType type = original.scalar_type();
-    bool is_tame = is_tame_ && type != kBool, is_random = !is_tame && trial == kTrials - 1;
+    bool is_tame = is_tame_ && type != kBool, is_random = !is_tame && trial > 3;
     if (is_tame && trial && isIntegralType(type, false)) return;
-    uint8_t bits = type == kBool ? 1 : 0xFF, fill = (is_tame ? tame : wild)[trial] & bits;
+    uint8_t bits = type == kBool ? 1 : 0xFF, fill = (is_tame ? tame : wild)[trial / 2 == 1 ? trial ^ (seed_ & 1) : trial] & bits;
     auto* mask = (const uint8_t*)mask_.const_data_ptr();
-    uint64_t state = seed_ * 0x9E3779B97F4A7C15;
+    uint64_t state = (seed_ * kTrials + trial) * 0x9E3779B97F4A7C15;
     for (size_t i = 0, size = mask_.nbytes(); i < size; i++) {
       if (is_random) fill = (state = state * 6364136223846793005 + 1442695040888963407) >> 56 & bits;
       if (mask[i] != kDefined) bytes[i] = fill;

@@ -188,3 +188,26 @@ def test_ok_failure_report_prints_garbage():
     values = padded()
     with pytest.raises(AssertionError):
         assert values is None
+
+
+def test_bug_two_undefined_flags_compared():
+    one, two = (torch.empty(1, dtype=torch.bool, device="cuda") for _ in range(2))
+    bool(one > two)  # expect: uninitialized-read
+
+
+def test_bug_values_of_a_sparse_tensor():
+    matrix = torch.sparse_coo_tensor(on_gpu([0, 1], [1, 0]), padded(1, 2)[:, 0], (2, 2))
+    product = matrix @ torch.ones(2, 2, device="cuda")
+    assert product[0].tolist() == [1, 1]
+    product[1].tolist()  # expect: uninitialized-read
+
+
+def test_ok_operator_whose_helper_fills_its_indices():
+    assert on_gpu(1, 3, 2).cummax(0).indices.tolist() == [0, 1, 1]
+
+
+def test_ok_targets_of_ctc_are_padded():
+    targets = torch.empty(1, 4, dtype=torch.int64, device="cuda").clamp(0, 2)
+    targets[0, :2] = on_gpu(1, 2)
+    scores = torch.zeros(5, 1, 3, device="cuda").log_softmax(2)
+    assert functional.ctc_loss(scores, targets, [5], [2]).item() > 0
