@@ -67,8 +67,7 @@ def _finding(write: Write, places: Places) -> Finding:
             Evidence(f"Write to {places.tensor(write.layout)}", places.stack(row.site)),
             Evidence(f"Inside this call of {operator.name}", places.stack(row.origin)),
         ),
-        "torch.compile goes by the schema, so it may drop the call, move it, or reuse the old values. "
-        "Autograd does not notice the change either.",
+        "torch.compile goes by the schema, so it may drop the call, move it, or reuse the old values.",
         f'mark the argument as written: mutates_args=("{names[0]}",) in Python, or "Tensor(a!) {names[0]}" '
         "in a schema. If the change is not meant, write to a clone().",
         None,

@@ -98,7 +98,7 @@ def test_report_of_an_undeclared_write(outcome):
 @pytest.mark.parametrize(
     ("test", "reason"),
     [
-        ("test_graph_captured_at_import", "whose capture no checked test had seen"),
+        ("test_capture_that_goes_round_the_wrapper", "whose capture no checked test had seen"),
         ("test_too_large_for_trials", "aten::sum at limits.py:15 computed on more than 256 MiB"),
     ],
 )

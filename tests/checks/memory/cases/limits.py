@@ -2,13 +2,13 @@
 
 import torch
 
-source, early = torch.ones(4, device="cuda"), torch.cuda.CUDAGraph()
-with torch.cuda.graph(early):
-    source.add_(1)
 
-
-def test_graph_captured_at_import():
-    early.replay()
+def test_capture_that_goes_round_the_wrapper():
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch._C._CUDAGraph.capture_begin(graph)
+        torch._C._CUDAGraph.capture_end(graph)
+    graph.replay()
 
 
 def test_too_large_for_trials():
