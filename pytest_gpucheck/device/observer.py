@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from pytest_gpucheck.device.graphs import Graph
     from pytest_gpucheck.device.kernel_events import Hazard, NonFiniteResult
 
 from pytest_gpucheck.device.distributed.events import Event
@@ -27,11 +28,11 @@ class Observer:
         """Those of the rows that you keep. Now and then, even between tests, the tap forgets all others."""
         return ()
 
-    def capture(self, graph: object, stream: int, begins: bool) -> None:
+    def capture(self, graph: Graph, stream: int, begins: bool) -> None:
         """A CUDA graph's capture begins or ends. Like all events below, it comes after all earlier rows."""
 
-    def replay(self, graph: object, stream: int, site: int) -> None:
-        """A CUDA graph is replayed."""
+    def replay(self, graph: Graph | None, stream: int, site: int) -> None:
+        """A CUDA graph is replayed. It is None if no checked test has seen its capture."""
 
     def kernel(self, title: str) -> None:
         """The simulator has run one of the user's own kernels."""
