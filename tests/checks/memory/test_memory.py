@@ -80,7 +80,8 @@ def test_report_of_freed_memory(outcome):
 
 def test_report_of_an_overwritten_result(outcome):
     assert story(outcome, "test_bug_output_overwritten_by_another_graph_of_the_pool")[:3] == [
-        "test_memory_graphs.py:145 reads a tensor which the replay at test_memory_graphs.py:144 has overwritten",
+        "test_memory_graphs.py:145 reads a tensor which the replay at test_memory_graphs.py:144 "
+        "has overwritten",
         "Read by aten::sum: return kept.sum().item()",
         "Overwritten by a replay of another graph: verify.replay()",
     ]
