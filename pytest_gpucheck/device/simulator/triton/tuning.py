@@ -25,7 +25,7 @@ from pytest_gpucheck.device.simulator.triton.launcher import tensor_in
 from pytest_gpucheck.device.unobserved import unobserved
 from pytest_gpucheck.instrument.dynamo import never_compiled
 
-MOST_TRIALS = 6  # Each costs a compilation, and a kernel may list hundreds.
+MOST_TRIALS = 4  # Each costs a compilation, and a kernel may list hundreds.
 _TRIED, _LEFT_OUT = [1.0] * 3, [2.0] * 3  # As the times of a configuration.
 
 

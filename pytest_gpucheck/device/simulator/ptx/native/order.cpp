@@ -96,8 +96,12 @@ void Order::wait_for_copies(const Step& step) {
 inline bool Order::precedes(const Use& use, u32 earlier) const {
   const Context& context = context_of(use, earlier);
   const Block& block = *use.step.block;
-  if (context.block != block.number)
-    return block.has_acquired && context.block < published_.size() && context.time < published_[context.block];
+  if (context.block != block.number) {
+    const u32 published = context.block < published_.size() ? published_[context.block] : 0;
+    // The last block to count itself in may reset the counter.
+    const bool is_signal = context.kind >= Kind::ATOMIC || context.kind == Kind::VOLATILE_READ;
+    return block.has_acquired && (context.time < published || (is_signal && (published || use.kind == Kind::WRITE)));
+  }
   if (context.kind == Kind::COPY) return false;
   if (context.time < block.ordered) return true;
   const Warp& warp = *use.step.warp;

@@ -45,6 +45,15 @@ KERNEL(first_block_clears_the_sum) {
   atomicAdd(out, x[GLOBAL]);  // RACE
 }
 
+KERNEL(last_block_adds_up) {
+  if (T) return;
+  x[blockIdx.x] = 5;
+  if (fixed) __threadfence();
+  if (atomicAdd(x + 2, 1) != 3) return;
+  *out = x[0] + x[1];  // RACE
+  x[2] = 0;
+}
+
 KERNEL(flag_read_before_the_barrier) {
   __shared__ int any;
   if (T == 0) any = 0;
