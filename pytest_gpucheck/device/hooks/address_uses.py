@@ -20,6 +20,7 @@ class Fate(enum.IntEnum):
 _ONLY_LOOK = (
     *("print", "len", "hex", "str", "repr", "format", "hash", "isinstance", "all", "any", "bool"),
     *("count", "index", "get", "discard", "remove", "debug", "info", "warning", "error"),
+    "_construct_storage_from_data_pointer",  # The tap knows the memory of that storage.
 )
 _PASS_THROUGH = (
     *("set", "frozenset", "list", "tuple", "sorted", "reversed", "zip", "enumerate"),

@@ -81,7 +81,7 @@ inline void collect_arguments(Call& call, Values inputs, int stream_for_pinned) 
       auto access = locate(tensor);
       if (!access) return;
       bool pinned = access->device() < 0;
-      if (pinned && call.style == RELAYED) return;
+      if (pinned && (call.style == RELAYED || any_tensor(inputs, stands_for_device))) return;
       if (!pinned && access->device() != device && call.copy.stream == HOST) stream = current_stream(device = access->device());
       Row& row = access->row;
       row.kind = tensor.is_nested() ? of_unknown_part(kind) : kind;

@@ -86,7 +86,7 @@ Blocks::iterator containing(Blocks& blocks, uintptr_t address) {
   return blocks.end();
 }
 
-std::optional<Access> locate(const c10::Storage* storage, uintptr_t base, uintptr_t address, Layout& layout) {
+std::optional<Access> locate_in_block(const c10::Storage* storage, uintptr_t base, uintptr_t address, Layout& layout) {
   int device = layout[LAYOUT_DEVICE];
   Blocks& blocks = device < 0 ? pinned_blocks : device_blocks;
   std::unique_lock lock(tables_mutex);
@@ -216,17 +216,23 @@ std::optional<Access> locate(const c10::TensorImpl& tensor) {
     if (!sizes[i]) return {};
     layout.push_back(sizes[i]), layout.push_back(strides[i] * item);
   }
-  return locate(&storage, base, base + tensor.storage_offset() * item, layout);
+  return locate_in_block(&storage, base, base + tensor.storage_offset() * item, layout);
 }
 
 std::optional<Access> locate(const c10::Storage& storage, size_t bytes) {
   uintptr_t base = address_of(storage);
   Layout layout{storage.device().is_cuda() ? storage.device().index() : -1, int64_t(c10::kByte), 1, 1, int64_t(bytes), 1};
-  return base && bytes ? locate(&storage, base, base, layout) : std::nullopt;
+  return base && bytes ? locate_in_block(&storage, base, base, layout) : std::nullopt;
 }
 
 std::optional<Access> locate(uintptr_t base, uintptr_t address, Layout layout) {
-  return locate(nullptr, base, address, layout);
+  return locate_in_block(nullptr, base, address, layout);
+}
+
+bool stands_for_device(const c10::TensorImpl& tensor) {
+  if (!tensor.unsafe_storage() || !tensor.unsafe_storage().device().is_cpu()) return false;
+  Lock lock;
+  return containing(device_blocks, address_of(tensor.unsafe_storage())) != device_blocks.end();
 }
 
 std::pair<uintptr_t, uintptr_t> block_around(uintptr_t address) {

@@ -47,6 +47,8 @@ std::optional<Access> locate(const c10::TensorImpl& tensor);
 std::optional<Access> locate(const c10::Storage& storage, size_t bytes);  // Its first bytes.
 // A device block that we do not know starts at `base`.
 std::optional<Access> locate(uintptr_t base, uintptr_t address, Layout layout);
+// A CPU tensor over device memory. Only a stand-in for a GPU has those, to do the GPU's work with.
+bool stands_for_device(const c10::TensorImpl& tensor);
 // The start of the last device block at or below the address, or 0, and that of the next.
 std::pair<uintptr_t, uintptr_t> block_around(uintptr_t address);
 

@@ -34,14 +34,14 @@ struct Line {
   int number;
 };
 
-struct Key {
+struct SiteKey {
   std::array<std::pair<const Function*, int>, DEPTH> lines{};
   int caller = 0;
-  bool operator==(const Key&) const = default;
+  bool operator==(const SiteKey&) const = default;
 };
 
-struct HashKey {
-  size_t operator()(const Key& key) const {
+struct HashSiteKey {
+  size_t operator()(const SiteKey& key) const {
     size_t hash = key.caller;
     for (auto [function, line] : key.lines) hash = (hash * 1000003 + size_t(function)) * 31 + line;
     return hash;
@@ -51,7 +51,7 @@ struct HashKey {
 // Never destroyed: tensors are freed until the very end of the process.
 auto& prefixes = *new std::vector<std::pair<std::wstring, Origin>>;
 auto& functions = *new std::map<std::pair<std::wstring, std::wstring>, Function>;
-auto& site_ids = *new std::unordered_map<Key, int, HashKey>{{Key{}, 0}, {Key{.caller = EXPLAINING}, EXPLAINING}};
+auto& site_ids = *new std::unordered_map<SiteKey, int, HashSiteKey>{{SiteKey{}, 0}, {SiteKey{.caller = EXPLAINING}, EXPLAINING}};
 auto& sites = *new std::deque<std::vector<Line>>(2);
 
 std::atomic<int> backward_site{0};
@@ -91,8 +91,8 @@ Line line_at(const PythonFrame& frame) {
 
 bool on_engine_thread() { return !backward_depth && torch::autograd::get_current_graph_task_id() >= 0; }
 
-Key walk(int caller) {
-  Key key{.caller = caller};
+SiteKey walk_frames(int caller) {
+  SiteKey key{.caller = caller};
   size_t count = 0;
   Line library{};
   PythonFrame frame;
@@ -121,7 +121,7 @@ Key walk(int caller) {
 int current_site() {
   int caller = on_engine_thread() ? backward_site.load() : 0;
   Lock lock;
-  Key key = walk(caller);
+  SiteKey key = walk_frames(caller);
   auto [entry, added] = site_ids.try_emplace(key, sites.size());
   if (added) {
     std::vector<Line> lines;

@@ -88,9 +88,14 @@ def forgets_to_join(x: torch.Tensor, joins: bool) -> None:
         torch.cuda.current_stream().wait_stream(side)
 
 
+def leave_work(x):
+    """Under a dispatch mode, a report names this line and not the one inside the operator."""
+    forgets_to_join(x, False)  # earlier
+
+
 def test_bug_custom_operator_leaves_work_on_a_side_stream():
     x = torch.ones(8, device="cuda")
-    forgets_to_join(x, False)
+    leave_work(x)
     x.sum()  # expect: stream-race
     torch.cuda.synchronize()
 

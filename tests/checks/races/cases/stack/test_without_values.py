@@ -35,8 +35,7 @@ def test_bug_tensor_printed():
 
 def test_bug_foreach_copy_downloads():
     hosts = [torch.zeros(4, pin_memory=True) for _ in range(2)]
-    torch._foreach_copy_(
-        hosts, [torch.ones(4, device="cuda") for _ in range(2)], non_blocking=True
-    )  # earlier
+    sources = [torch.ones(4, device="cuda") for _ in range(2)]
+    torch._foreach_copy_(hosts, sources, non_blocking=True)  # earlier
     hosts[1].sum()  # expect: host-race
     torch.cuda.synchronize()
