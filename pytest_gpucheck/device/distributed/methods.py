@@ -42,6 +42,6 @@ def watch(patches: Patches, cls: type, name: str, around: Callable[..., Any]) ->
     """`around` is called with the bound original, the instance, and then the caller's arguments."""
     original = vars(cls)[name]
     never_compiled(_Watched.__get__)
-    never_compiled(around, callees=True)
+    never_compiled(getattr(around, "func", around), callees=True)
     patches.callback(setattr, cls, name, original)
     setattr(cls, name, _Watched(cls, original, around))

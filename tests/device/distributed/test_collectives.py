@@ -1,7 +1,7 @@
 from pathlib import Path
 
 import pytest
-from harness import assert_as_labelled, labelled_tests, run_pytest
+from harness import HAS_CUDA_BUILD, assert_as_labelled, labelled_tests, run_pytest
 
 CASES = Path(__file__).with_name("cases")
 LABELS = labelled_tests(CASES)
@@ -9,7 +9,17 @@ LABELS = labelled_tests(CASES)
 
 @pytest.fixture(scope="module")
 def outcome():
-    return run_pytest(CASES, "--gpucheck", "--gpucheck-checks=races", device="sim")
+    return run_pytest(CASES, "--gpucheck", "--gpucheck-checks=races,collectives", device="sim")
+
+
+@pytest.mark.skipif(not HAS_CUDA_BUILD, reason="needs torch's CUDA build")
+def test_the_same_on_torchs_own_nccl_backend():
+    outcome = run_pytest(
+        CASES, "--gpucheck", "--gpucheck-checks=races", "test_as_nccl.py", device="nullcuda-bare"
+    )
+    for test in LABELS:
+        if test.startswith("test_as_nccl.py"):
+            assert_as_labelled(outcome, test, LABELS[test])
 
 
 @pytest.mark.parametrize("test", LABELS)

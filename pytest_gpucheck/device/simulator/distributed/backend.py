@@ -27,6 +27,8 @@ _TIMEOUT = timedelta(minutes=10)
 _CUDA = torch.device("cuda")
 # C++ holds only the base of a backend, so the Python object must live as long as its group.
 _registered: weakref.WeakKeyDictionary[Any, list[ProcessGroupNCCL]] = weakref.WeakKeyDictionary()
+# Likewise between its wrapping for TORCH_DISTRIBUTED_DEBUG=DETAIL and its place in a group.
+_wrapped: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 class NCCLConfig(SimpleNamespace):
@@ -266,5 +268,13 @@ def install() -> None:
         if name == "ProcessGroupNCCL" or hasattr(c10d, name):
             for owner in (c10d, module, dist):
                 replace(owner, name, ProcessGroupNCCL)
+    wrap_for_debugging = module._create_process_group_wrapper
+
+    def keep_and_wrap(wrapped_pg: Any, *args: Any, **kwargs: Any) -> Any:
+        wrapper = wrap_for_debugging(wrapped_pg, *args, **kwargs)
+        _wrapped[wrapper] = wrapped_pg
+        return wrapper
+
+    module._create_process_group_wrapper = keep_and_wrap
     module._NCCL_AVAILABLE = True
     module.default_pg_nccl_timeout = dist.constants.default_pg_nccl_timeout = _TIMEOUT

@@ -8,6 +8,7 @@
 #include "plans.h"
 #include "sites.h"
 #include "sparse.h"
+#include "stashes.h"
 
 namespace gpucheck {
 
@@ -28,6 +29,7 @@ struct Call : at::ObserverContext {
   Accesses accesses;  // Those that are not logged yet.
   c10::SmallVector<std::pair<const c10::TensorImpl*, int64_t>, 2> outs;  // Each `out=`, and its number of elements.
   c10::Storage resized;
+  WeakStorages storages;  // Those of a collective.
 
   struct Copy {
     int stream = HOST, target_stream = HOST;

@@ -10,6 +10,7 @@
 #include "log.h"
 #include "memory.h"
 #include "operators.h"
+#include "stashes.h"
 
 namespace gpucheck {
 namespace {
@@ -38,10 +39,14 @@ struct Listener : Silent {
     if (type == kCUDA && running) guarded([&] { report_free(address); });
   }
   void trace_gpu_event_record(DeviceType type, uintptr_t event, uintptr_t stream) const override {
-    if_observing(type, [&] { log_ordering(RECORD, traced_stream(stream), event, site_here()); });
+    if_observing(type, [&] {
+      log_ordering(RECORD, traced_stream(stream), event, site_here());
+      note_record_for_stash(event, traced_stream(stream));
+    });
   }
   void trace_gpu_event_wait(DeviceType type, uintptr_t event, uintptr_t handle) const override {
     if_observing(type, [&] {
+      unstash(event);
       if (hint == HOST_WAITS) return log_ordering(SYNC_EVENT, HOST, event, site_here());
       int stream = traced_stream(handle);
       log_ordering(WAIT, stream, event, site_here());

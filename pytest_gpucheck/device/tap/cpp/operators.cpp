@@ -74,6 +74,11 @@ void log_arguments(Call& call, Values inputs) {
   collect_arguments(call, inputs, copies ? begin_copy(call, inputs) : HOST);
   if (call.style == COLLECTIVE && hint == ONLY_READS)
     for (auto& access : call.accesses) access.row.kind = READ;
+  if (call.style == COLLECTIVE)
+    for (const auto& input : inputs)
+      each_tensor(input, [&](auto& tensor) {
+        if (tensor.is_cuda() && is_plain(tensor)) call.storages.push_back(tensor.unsafe_storage().getWeakStorageImpl());
+      });
   if (call.style == CUSTOM) call.site();  // While the innermost frame is still its caller's.
   if (call.looks_inside() || call.style == COLLECTIVE) return;
   for (auto& access : call.accesses)
@@ -150,6 +155,7 @@ bool log_results(Call& call, Values outputs) {
 }
 
 void finish(Call& call, Values outputs) {
+  if (call.style == COLLECTIVE && outputs.empty()) return;  // It has thrown, and so queued nothing.
   if (call.resized) finish_resize(call);
   bool made_results = log_results(call, outputs);
   // A relayed call has reached a kernel by itself only if a layer has gone round the dispatcher.
@@ -252,6 +258,7 @@ void report_free(uintptr_t address) {
   // A storage has its new address before the old block is freed. With none, it was emptied and nothing is copied.
   if (current && current->resized && current->accesses[0].address == address && address_of(current->resized))
     current->log(current->accesses[0]);
+  release_stash(address);
   on_free(address, logging ? site_here() : 0);
 }
 
@@ -259,6 +266,7 @@ void on_stream_wait(int stream) {
   if (!current || current->style != COLLECTIVE || current->accesses.empty()) return;
   current->tick = next_tick();
   unname_stream(stream);
+  stash(current->storages, stream);
   for (auto& access : current->accesses) {
     if (access.device() >= 0) access.row.stream = stream;
     if (current->plan->records_stream) on_record_stream(access.address, stream);

@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import multiprocessing
 import os
+import signal
 import sys
 import threading
 import time
@@ -106,6 +107,30 @@ def test_bug_unbatched_exchange(steps):
     launch(exchange, steps=steps)
 
 
+def batched_exchange(rank):
+    for _ in range(2):
+        for work in dist.batch_isend_irecv(
+            [dist.P2POp(step, ones(), 1 - rank) for step in (dist.isend, dist.irecv)]
+        ):
+            work.wait()
+
+
+def test_ok_batched_exchange():
+    launch(batched_exchange)
+
+
+def wait_in_turn(rank):
+    groups = [dist.new_group(), dist.new_group()]
+    for group in groups:
+        dist.barrier(group)
+    for group in groups[:: -1 if rank else 1]:
+        dist.all_reduce(ones(), group=group, async_op=True).wait()  # expect: collective-deadlock
+
+
+def test_bug_waits_order_two_groups():
+    launch(wait_in_turn)
+
+
 def blocking_ring(rank):
     dist.send(ones(), (rank + 1) % 3)  # expect: collective-deadlock
     dist.recv(ones(), (rank - 1) % 3)
@@ -144,6 +169,30 @@ def a_stream_for_each_direction(rank):
 
 def test_ok_send_holds_only_its_own_stream():
     launch(a_stream_for_each_direction)
+
+
+def receive_ahead(rank):
+    groups = [dist.new_group(), dist.new_group()]
+    with torch.cuda.stream(torch.cuda.Stream()):
+        dist.recv(ones(), 1 - rank, groups[rank])
+    dist.send(ones(), 1 - rank, groups[1 - rank])
+
+
+def test_unchecked_receives_ahead_on_side_streams():
+    launch(receive_ahead)
+
+
+def die(rank):
+    dist.barrier()
+    if rank:
+        os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(dist.DistBackendError, match="rank 1 ended"):
+        dist.barrier()
+
+
+def test_unchecked_killed_rank():
+    with pytest.raises(AssertionError, match=r"ended with \[0, -9\]"):
+        launch(die)
 
 
 def leave_early(rank, how):

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 def serve(rank, size, store, connection):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.cuda.set_device(rank % 2)
+    torch.cuda.set_device(rank)
     timeout = timedelta(seconds=60)
     dist.init_process_group("nccl", f"file://{store}", timeout, size, rank)
     for function, arguments in iter(connection.recv, None):
@@ -25,7 +25,9 @@ def serve(rank, size, store, connection):
 
 def running_ranks(size, store):
     context = torch.multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.fsdp", "pytest"])
+    context.set_forkserver_preload(
+        ["torch", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.pipelining", "pytest"]
+    )
     pipes = [context.Pipe() for _ in range(size)]
     processes = [
         context.Process(target=serve, args=(rank, size, store, pipe[1]), daemon=True)

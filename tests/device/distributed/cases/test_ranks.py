@@ -1,3 +1,5 @@
+from datetime import timedelta
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -222,10 +224,56 @@ def test_ok_gloo_with_cuda_tensors(two_ranks):
     assert two_ranks(over_gloo) == [(10, [0, 10], 10)] * 2
 
 
+def gloo_messages(rank):
+    """A second wait for one of these would take the next message."""
+    group, received = dist.new_group(backend="gloo"), []
+    for step in range(3):
+        values = torch.tensor([step * rank])
+        work = dist.isend(values, 0, group) if rank else dist.irecv(values, 1, group)
+        work.wait(timedelta(seconds=60)) if step else work.wait()
+        assert work.is_completed()
+        received.append(values.item())
+    with pytest.raises(RuntimeError, match="only tensors that are on the CPU"):
+        dist.send(of_rank(rank), 0, group) if rank else dist.recv(of_rank(rank), 1, group)
+    return received
+
+
+def test_ok_gloo_messages_are_waited_for_once(two_ranks):
+    assert two_ranks(gloo_messages) == [[0, 1, 2]] * 2
+
+
+def in_debug_mode(rank):
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    try:
+        group = dist.new_group()
+    finally:
+        dist.set_debug_level(dist.DebugLevel.OFF)
+    dist.all_reduce(values := of_rank(rank, 1), group=group)
+    dist.barrier(group)
+    dist.destroy_process_group(group)
+    return values.item()
+
+
+def test_ok_debug_mode(two_ranks):
+    assert two_ranks(in_debug_mode) == [10, 10]
+
+
+def exchange_large_tensors(rank):
+    """Far more than a socket holds, in both directions at once."""
+    values = torch.full((1 << 21,), rank + 1, dtype=torch.int32, device="cuda")
+    work = dist.all_reduce(values, group=(group := dist.new_group()), async_op=True)
+    dist.destroy_process_group(group)
+    return work.is_completed(), values.min().item(), values.max().item()
+
+
+def test_ok_destroying_a_group_completes_its_calls(two_ranks):
+    assert two_ranks(exchange_large_tensors) == [(True, 3, 3)] * 2
+
+
 def in_subgroups(rank):
     pairs = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])]
     dist.all_reduce(first := of_rank(rank, 1), group=pairs[rank // 2])
-    dist.group.WORLD.bound_device_id = torch.device("cuda", rank % 2)
+    dist.group.WORLD.bound_device_id = torch.device("cuda", rank)
     dist.all_reduce(second := of_rank(rank, 1), group=dist.split_group(split_ranks=[[0, 2], [1, 3]]))
     return first.item(), second.item()
 

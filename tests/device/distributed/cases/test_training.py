@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed import fsdp
+from torch.distributed import fsdp, pipelining
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import parallel
@@ -92,6 +92,29 @@ def test_ok_same_losses_as_on_the_cpu(request, name):
     run = request.getfixturevalue("four_ranks" if name == "hsdp" else "two_ranks")
     losses = torch.tensor(run(on_rank, name)).mean(0)
     torch.testing.assert_close(losses, torch.tensor(train(make_model(), "cpu")))
+
+
+def in_a_pipeline(rank, name):
+    """Returns the gradient of the first layer, on the rank that has it."""
+    torch.manual_seed(0)
+    layers, several = [nn.Linear(8, 8).cuda() for _ in range(4)], "Interleaved" in name
+    device = torch.device("cuda", rank)
+    parts = layers if several else [nn.Sequential(*layers[:2]), nn.Sequential(*layers[2:])]
+    stages = [pipelining.PipelineStage(parts[n], n, len(parts), device) for n in range(rank, len(parts), 2)]
+    schedule = getattr(pipelining, name)(stages if several else stages[0], 4, loss_fn=nn.functional.mse_loss)
+    batch = torch.ones(BATCH, 8, device=device)
+    for _ in range(2):
+        layers[0].zero_grad()
+        schedule.step(target=batch) if rank else schedule.step(batch)
+    return None if rank else layers[0].bias.grad.tolist()
+
+
+@pytest.mark.parametrize("name", ["ScheduleGPipe", "Schedule1F1B", "ScheduleInterleaved1F1B"])
+def test_ok_pipeline(two_ranks, name):
+    torch.manual_seed(0)
+    model, batch = nn.Sequential(*(nn.Linear(8, 8) for _ in range(4))), torch.ones(BATCH, 8)
+    nn.functional.mse_loss(model(batch), batch).backward()
+    torch.testing.assert_close(torch.tensor(two_ranks(in_a_pipeline, name)[0]), model[0].bias.grad)
 
 
 def normalized_model():
