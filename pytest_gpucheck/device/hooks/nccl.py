@@ -50,7 +50,9 @@ class _Calls:
                 library.impl(name, self._kernel(name), _KEY, with_keyset=True)
         if hasattr(torch.ops._c10d_functional, "batch_p2p_ops"):
             batching = _batching(torch.ops._c10d_functional.batch_p2p_ops.default)
-            library.impl("_c10d_functional::batch_p2p_ops", batching, _KEY, with_keyset=True)
+            library = torch.library.Library("_c10d_functional", "IMPL")
+            patches.callback(library._destroy)
+            library.impl("batch_p2p_ops", batching, _KEY, with_keyset=True)
         group_class, backend_class = torch.distributed.ProcessGroup, torch.distributed.ProcessGroupNCCL
         for name in methods.call_names(group_class):
             methods.watch(patches, group_class, name, self._note_work)
