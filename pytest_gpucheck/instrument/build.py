@@ -24,6 +24,7 @@ from pytest_gpucheck.instrument.versions import import_torch
 
 _INSTALL_COMPILER = "Install one (Debian, Ubuntu: apt install g++; Fedora: dnf install gcc-c++), or set CXX."
 _SECONDS_BETWEEN_SIGNS_OF_LIFE = 10
+_KEY_LENGTH = 16
 
 # Set by whoever captures the process's output, so that the user still sees why the run is waiting.
 uncaptured: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
@@ -56,11 +57,10 @@ def build(
     files = sorted(path for path in folder.iterdir() if path.suffix in (".c", ".cpp", ".h"))
     # This file is part of the key since it holds the compiler's flags.
     contents = [path.read_bytes() for path in (*files, Path(__file__))]
-    users_flags = [word for word in shlex.split(os.environ.get("CXX", "")) if word.startswith("-")]
-    identity = [platform.machine(), generated, list(flags), users_flags]
+    identity = [platform.machine(), generated, list(flags), _users_flags()]
     if uses_torch:
         identity += [import_torch().__version__, import_torch().version.git_version, sys.version]
-    key = hashlib.sha256(repr((identity, contents)).encode()).hexdigest()[:16]
+    key = hashlib.sha256(repr((identity, contents)).encode()).hexdigest()[:_KEY_LENGTH]
     library = cache_folder() / f"{name}-{key}.so"
     try:
         if not _is_whole(library):
@@ -75,6 +75,12 @@ def build(
             f"its native part cannot be written ({error}). Set GPUCHECK_CACHE to a writable folder."
         ) from None
     return library
+
+
+def distrust_cache() -> None:
+    """Each part is built again at its next use."""
+    for digest in cache_folder().glob(f"*-{'?' * _KEY_LENGTH}.sha256"):
+        digest.unlink()
 
 
 def _digest(library: Path) -> bytes:
@@ -105,6 +111,10 @@ def _compiler() -> list[str]:
     raise CannotStart(f"it needs a C++20 compiler, and none was found. {_INSTALL_COMPILER}")
 
 
+def _users_flags() -> list[str]:
+    return [word for word in shlex.split(os.environ.get("CXX", "")) if word.startswith("-")]
+
+
 def _python_headers() -> str:
     folder = sysconfig.get_path("include")
     if not Path(folder, "Python.h").exists():
@@ -131,7 +141,14 @@ def _compile(
 ) -> None:
     compiler, target = _compiler(), ""
     # Without NDEBUG, RecordFunction has another layout than in torch's own build.
-    common = ["-O2", "-DNDEBUG", "-fPIC", "-Wall", *flags]
+    common = [
+        "-O2",
+        "-DNDEBUG",
+        "-fPIC",
+        "-Wall",
+        *flags,
+        *(word for word in _users_flags() if word[1] == "O"),
+    ]
     language = {".c": ["-x", "c"], ".cpp": ["-std=c++20"]}
     libraries: list[str] = []
     if uses_torch:
@@ -161,6 +178,11 @@ def _compile(
     with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
         for header, text in generated.items():
             Path(scratch, header).write_text(text, encoding="utf-8")
+        if uses_torch and len(units := [path for path in files if path.suffix == ".cpp"]) > 1:
+            # Reading torch's headers takes longer than compiling our code, so it is done once.
+            together = Path(scratch, "together.cpp")
+            together.write_text("".join(f'#include "{path}"\n' for path in units), encoding="utf-8")
+            files = [together, *(path for path in files if path not in units)]
         objects = {path: Path(scratch, path.name + ".o") for path in files if path.suffix in language}
         began = time.monotonic()
         with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
@@ -168,9 +190,8 @@ def _compile(
                 pool.submit(run, *common, "-I", scratch, *language[source.suffix], "-c", source, "-o", output)
                 for source, output in objects.items()
             ]
-            while waiting := wait(jobs, _SECONDS_BETWEEN_SIGNS_OF_LIFE).not_done:
-                seconds = time.monotonic() - began
-                _say(f"  {len(jobs) - len(waiting)} of {len(jobs)} files compiled, after {seconds:.0f} s")
+            while wait(jobs, _SECONDS_BETWEEN_SIGNS_OF_LIFE).not_done:
+                _say(f"  still compiling, after {time.monotonic() - began:.0f} s")
         for job in jobs:
             job.result()
         linked = Path(scratch, library.name)
