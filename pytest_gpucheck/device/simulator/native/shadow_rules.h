@@ -65,7 +65,7 @@ struct Rule {
                       : picks && own == "self"                      ? Role::kPicked
                       : indexes && may_skip_indices                 ? Role::kTame
                       : indexes && is_torchs                        ? Role::kIndex
-                      : is_delicate                                 ? Role::kTame
+                      : is_delicate || own == "grid"                ? Role::kTame
                       : is_one_of(own, {"mask", "condition"})       ? Role::kSelector
                                                                     : Role::kData);
     }

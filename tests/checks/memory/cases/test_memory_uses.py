@@ -211,3 +211,13 @@ def test_ok_targets_of_ctc_are_padded():
     targets[0, :2] = on_gpu(1, 2)
     scores = torch.zeros(5, 1, 3, device="cuda").log_softmax(2)
     assert functional.ctc_loss(scores, targets, [5], [2]).item() > 0
+
+
+def test_ok_trials_spare_a_kernel_that_crashes_on_a_nan_coordinate():
+    images = torch.ones(2, 1, 3, 3, 3, device="cuda", requires_grad=True)
+    grid = torch.empty(2, 2, 2, 2, 3, device="cuda").nan_to_num().clamp(-1, 1)
+    grid[0] = 0
+    for flat in (False, True):
+        arguments = (images[:, :, 0], grid[:, 0, ..., :2]) if flat else (images, grid)
+        functional.grid_sample(*arguments, padding_mode="reflection", align_corners=True).sum().backward()
+    assert images.grad[0].sum().item() == 12
