@@ -92,7 +92,7 @@ def launch(
         C._cuda_setStream(stream, device)
     try:
         if _recording.rehearsal is not None:
-            outcome = _run(request, find_among({}, _recording.rehearsal.keep), finds_races=False)
+            outcome = _run(request, find_among({}, _recording.rehearsal.keep), finds_races=True)
         elif native.is_capturing():
             outcome = _capture(request, tensors or {})
         else:
