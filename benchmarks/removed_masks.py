@@ -87,4 +87,6 @@ def pytest_terminal_summary(terminalreporter: Any) -> None:
     for place in (place for place, verdict in verdicts.items() if verdict == "missed"):
         terminalreporter.write_line(f"missed: {place}")
     counts = collections.Counter(verdicts.values())
-    terminalreporter.write_line(", ".join(f"{counts[kind]} {kind}" for kind in ("reported", "harmless", "missed")))
+    terminalreporter.write_line(
+        ", ".join(f"{counts[kind]} {kind}" for kind in ("reported", "harmless", "missed"))
+    )

@@ -5,7 +5,6 @@ A GPU does not tell which bytes a kernel touched, so that is estimated from the 
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
 import operator
@@ -17,7 +16,7 @@ from typing import Any
 
 import torch
 
-from pytest_gpucheck.device.events import HOST, READ, READ_SOME, WRITE, WRITE_SOME
+from pytest_gpucheck.device.events import READ, READ_SOME, WRITE, WRITE_SOME
 from pytest_gpucheck.device.feed import Feed
 from pytest_gpucheck.device.hooks import ttir
 from pytest_gpucheck.device.observer import Observer
@@ -82,15 +81,6 @@ class Launches:
         self._feed.attempt(self._launched_by_inductor, kernel, args, kwargs.get("stream"))
         return result
 
-    @contextlib.contextmanager
-    def _on(self, stream: int | None) -> Iterator[None]:
-        native = self._tap.native
-        native.touch_as_kernel(native.stream_id(torch.cuda.current_device(), stream or 0))
-        try:
-            yield
-        finally:
-            native.touch_as_kernel(HOST)
-
     def _launched(self, launcher: Any, programs: int, stream: int | None, values: tuple[Any, ...]) -> None:
         if programs <= 0:
             return
@@ -109,7 +99,7 @@ class Launches:
             value for kind, value in zip(signature.values(), values, strict=False) if kind != "constexpr"
         )
         is_plain, op = _only_describe(scalars, tensors.values()), self._tap.operator_id(name, *tensors)
-        with self._on(stream):
+        with self._tap.as_kernel(torch.cuda.current_device(), stream or 0):
             for index, (argument, tensor) in enumerate(tensors.items()):
                 if use := self._uses[launcher].get(argument):
                     is_whole = is_plain and not use.is_indexed and programs * use.most >= tensor.numel()
@@ -135,7 +125,7 @@ class Launches:
             )
             return
         op = self._tap.operator_id(name, *pointers)
-        with self._on(stream):
+        with self._tap.as_kernel(torch.cuda.current_device(), stream or 0):
             for index, (pointer, tensor) in enumerate(zip(pointers, given, strict=True)):
                 is_written = (
                     pointer.startswith(("out_ptr", "in_out_ptr")) or pointer in kernel.mutated_arg_names

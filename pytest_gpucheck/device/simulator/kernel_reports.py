@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
-from pytest_gpucheck.device.events import ATOMIC, HOST, READ, WRITE
+from pytest_gpucheck.device.events import ATOMIC, READ, WRITE
 from pytest_gpucheck.device.feed import feed
 from pytest_gpucheck.device.kernel_events import Cause, NonFiniteResult, Screened
 from pytest_gpucheck.device.observer import Observer
@@ -51,20 +51,17 @@ def tell_accesses(launch: Launch, outcome: Outcome, tensors: Tensors) -> None:
         return
     tap = feed.tap
     op, numbers = tap.operator_id(launch.title, *(name for name, _ in tensors.values())), list(tensors)
-    tap.native.touch_as_kernel(tap.native.stream_id(launch.device, native.current_stream(launch.device)))
-    try:
-        for kind, field in ((READ, "read"), (WRITE, "written"), (ATOMIC, "updated")):
-            for storage in outcome.storages:
-                if bounds := getattr(storage, field):
-                    position = _position_of(launch, storage, bounds[0])
-                    number, tensor = (
-                        (0, None) if position is None else (numbers.index(position), tensors[position][1])
-                    )
+    with tap.as_kernel(launch.device, native.current_stream(launch.device)):
+        for storage in outcome.storages:
+            if is_pinned := storage.device < 0:
+                tap.native.watch_pinned(storage.start, storage.size)
+            for kind, bounds in ((READ, storage.read), (WRITE, storage.written), (ATOMIC, storage.updated)):
+                if bounds:
+                    at = _position_of(launch, storage, bounds[0])
+                    number, tensor = (0, None) if at is None else (numbers.index(at), tensors[at][1])
                     tap.touch_runs(
-                        kind, op, number, np.frombuffer(bounds, np.int64), tensor, pinned=storage.device < 0
+                        kind, op, number, np.frombuffer(bounds, np.int64), tensor, pinned=is_pinned
                     )
-    finally:
-        tap.native.touch_as_kernel(HOST)
 
 
 def tell_non_finite(launch: Launch, outcome: Outcome, tensors: Tensors) -> None:

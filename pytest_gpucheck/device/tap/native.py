@@ -36,6 +36,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "next_tick": (c_int64,),
     "log": (None, c_int, c_int, c_int64),
     "touch_as_kernel": (None, c_int),
+    "watch_pinned": (None, c_size_t, c_size_t),
     "touch_tensor": (None, c_int, c_int, c_int, c_void_p, c_bool),
     "touch_storage": (None, c_int, c_int, c_void_p, c_size_t),
     "touch_runs": (None, c_int, c_int, c_int, c_void_p, c_size_t, Numbers, c_int),

@@ -171,6 +171,15 @@ class Tap:
         with torch._C.DisableTorchFunction():
             self.native.touch_tensor(kind, op, argument, tensor._cdata, exports)
 
+    @contextlib.contextmanager
+    def as_kernel(self, device: int, handle: int) -> Iterator[None]:
+        """Inside, this thread's accesses are on that stream, even those to pinned memory."""
+        self.native.touch_as_kernel(self.native.stream_id(device, handle))
+        try:
+            yield
+        finally:
+            self.native.touch_as_kernel(HOST)
+
     def touch_storage(self, kind: int, op: int, storage: torch.UntypedStorage, size: int) -> None:
         """An access to its first bytes."""
         self.native.touch_storage(kind, op, storage._cdata, size)

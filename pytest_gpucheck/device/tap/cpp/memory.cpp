@@ -187,9 +187,10 @@ bool watch_if_pinned(const c10::TensorImpl& tensor) {
   if (!base || !at::detail::getCUDAHooks().isPinnedPtr(storage.data())) return false;
   Lock lock;
   make_room(pinned_blocks);
-  if (containing(pinned_blocks, base) == pinned_blocks.end())
-    pinned_blocks.emplace(
-        base, Block{.id = ++block_count, .device = -1, .size = storage.nbytes(), .storage = storage.getWeakStorageImpl()});
+  auto entry = containing(pinned_blocks, base);
+  if (entry == pinned_blocks.end()) entry = pinned_blocks.emplace(base, Block{.id = ++block_count, .device = -1}).first;
+  if (Block& block = entry->second; entry->first == base && !block.storage)
+    block.size = storage.nbytes(), block.storage = storage.getWeakStorageImpl();
   return any_pinned = true;
 }
 
@@ -270,6 +271,15 @@ void on_export(const Access& access) {
 }
 
 extern "C" {
+
+// For pinned memory that a kernel has reached. Its end is known only once a tensor shows its storage.
+void tap_watch_pinned(uintptr_t start, size_t size) {
+  Lock lock;
+  auto entry = containing(pinned_blocks, start);
+  if (entry == pinned_blocks.end()) entry = pinned_blocks.emplace(start, Block{.id = ++block_count, .device = -1}).first;
+  if (entry->first == start) entry->second.size = std::max(entry->second.size, size);
+  any_pinned = true;
+}
 
 void tap_enter_pool(int device, int pool) { entered_pools.emplace_back(device, pool); }
 

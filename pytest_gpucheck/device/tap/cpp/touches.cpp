@@ -44,6 +44,7 @@ void tap_touch_as_kernel(int stream) { kernel_stream = stream; }
 
 void tap_touch_tensor(int kind, int op, int argument, const c10::TensorImpl* tensor, bool exports) {
   if (observing()) guarded([&] {
+    if (kernel_stream != HOST && tensor->is_cpu()) watch_if_pinned(*tensor);
     auto access = locate(*tensor);
     if (!access) return;
     Touch{kind, op, argument}(*access);
@@ -85,7 +86,10 @@ void tap_touch_runs(int kind, int op, int argument, const Run* first, size_t cou
 
 // Makes the tensor's block known, whatever its allocator, and returns its dtype.
 int tap_introduce(const c10::TensorImpl* tensor) {
-  if (running) guarded([&] { locate(*tensor); });
+  if (running) guarded([&] {
+    if (kernel_stream != HOST && tensor->is_cpu()) watch_if_pinned(*tensor);
+    locate(*tensor);
+  });
   return int(tensor->dtype().toScalarType());
 }
 

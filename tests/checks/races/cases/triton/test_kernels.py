@@ -125,3 +125,33 @@ def test_bug_autotuned_kernel():
         clear[(1,)](target)  # earlier
     target.sum()  # expect: stream-race
     torch.cuda.synchronize()
+
+
+def test_bug_compiled_kernel_is_given_another_stream():
+    source, target = torch.ones(16, device="cuda"), torch.zeros(16, device="cuda")
+    compiled = double[(1,)](source, target, 16)
+    compiled[(1, 1, 1)](source, target, 16, stream=forked().cuda_stream)  # earlier
+    target.sum()  # expect: stream-race
+    torch.cuda.synchronize()
+
+
+def test_bug_host_reads_what_a_kernel_is_writing():
+    source, pinned = torch.ones(16, device="cuda"), torch.zeros(16).pin_memory()
+    double[(1,)](source, pinned, 16)  # earlier
+    pinned.sum()  # expect: host-race
+    torch.cuda.synchronize()
+
+
+def test_bug_two_kernels_write_one_tensor():
+    source, target = torch.ones(16, device="cuda"), torch.zeros(16, device="cuda")
+    with torch.cuda.stream(forked()):
+        double[(1,)](source, target, 16)  # earlier
+    double[(1,)](source, target, 16)  # expect: stream-race
+    torch.cuda.synchronize()
+
+
+def test_ok_grid_is_empty():
+    source, target = torch.ones(16, device="cuda"), torch.zeros(16, device="cuda")
+    with torch.cuda.stream(forked()):
+        double[(0,)](source, target, 16)
+    target.sum()
