@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from pytest_gpucheck.settings.settings import Setting, byte_size, unknown_name
+from pytest_gpucheck.settings.settings import Setting, byte_size, one_of, unknown_name
 
 MAX_SIMULATED_DEVICES = 8
 
@@ -32,7 +32,13 @@ SIM_GPU = Setting("gpucheck_sim_gpu", "The GPU to simulate: T4, A100 or L4.", "A
 SIM_MEMORY: Setting[int | str] = Setting(
     "gpucheck_sim_memory", "The memory of each simulated GPU, if not the card's own.", "", clean=_byte_count
 )
+SIM_COMPILER = Setting(
+    "gpucheck_sim_compiler",
+    "What torch.compile runs on the simulator: aot_eager, or inductor, which is real but slower.",
+    "aot_eager",
+    clean=one_of("compiler", "aot_eager", "inductor"),
+)
 REAL_GPU: Setting[list[str]] = Setting(
     "gpucheck_real_gpu", "Node id patterns of tests to skip on the simulator, one per line.", [], "linelist"
 )
-SETTINGS: tuple[Setting[Any], ...] = (SIM_GPU, SIM_DEVICES, SIM_MEMORY, REAL_GPU)
+SETTINGS: tuple[Setting[Any], ...] = (SIM_GPU, SIM_DEVICES, SIM_MEMORY, SIM_COMPILER, REAL_GPU)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pytest_gpucheck.api.check import CannotStart, DeviceKind, Run
 from pytest_gpucheck.device import visibility
 from pytest_gpucheck.device.cards import CARDS
-from pytest_gpucheck.device.options import SIM_DEVICES, SIM_GPU, SIM_MEMORY
+from pytest_gpucheck.device.options import SIM_COMPILER, SIM_DEVICES, SIM_GPU, SIM_MEMORY
 from pytest_gpucheck.settings.settings import DEVICE
 
 _PROBE_SECONDS = 20
@@ -62,7 +62,9 @@ def open_device(run: Run, needed: bool, *, in_child: bool = False) -> DeviceKind
     if not in_child:
         visibility.stand_in_for_hidden_gpus()
     try:
-        simulator.install(run[SIM_DEVICES], int(run[SIM_MEMORY] or 0), CARDS[run[SIM_GPU]])
+        simulator.install(
+            run[SIM_DEVICES], int(run[SIM_MEMORY] or 0), CARDS[run[SIM_GPU]], run[SIM_COMPILER] == "inductor"
+        )
     except CannotStart as error:
         raise CannotStart(
             f"the simulated GPU cannot start: {error}\n"

@@ -11,7 +11,7 @@ _description: str | None = None
 _card = A100
 
 
-def install(devices: int, memory_bytes: int = 0, model: Card = A100) -> None:
+def install(devices: int, memory_bytes: int = 0, model: Card = A100, inductor: bool = False) -> None:
     """Before anything uses CUDA; it cannot be undone. CUDA_VISIBLE_DEVICES can lower the count."""
     global _description, _card
     if _description is None:
@@ -23,7 +23,7 @@ def install(devices: int, memory_bytes: int = 0, model: Card = A100) -> None:
         from pytest_gpucheck.device.simulator.startup import offer_nvidia_smi, start
 
         _card = dataclasses.replace(model, total_memory=memory_bytes or model.total_memory)
-        _description = start(visible, _card)
+        _description = start(visible, _card, inductor)
         offer_nvidia_smi(devices, _card)  # Like the real one, it lists hidden GPUs too.
 
 

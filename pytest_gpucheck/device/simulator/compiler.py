@@ -65,7 +65,7 @@ def _compile(graph: GraphModule, inputs: Sequence[Any], captures: bool) -> Any:
     return (cudagraphs if captures else aot_eager)(graph, list(inputs))
 
 
-def stand_in_for_inductor(compile_fx: ModuleType) -> None:
+def stand_in_for_inductor(compile_fx: ModuleType, runs_inductor: bool) -> None:
     from torch._inductor.virtualized import V
 
     inductor = compile_fx.compile_fx
@@ -74,11 +74,15 @@ def stand_in_for_inductor(compile_fx: ModuleType) -> None:
     def compile_graph(model_: Any, example_inputs_: Sequence[object], *args: Any, **kwargs: Any) -> Any:
         if not _uses_gpu(model_, example_inputs_):
             return inductor(model_, example_inputs_, *args, **kwargs)
+        options = kwargs.get("config_patches") or {}
         if V.aot_compilation is True:
             raise NotSimulated("AOTInductor")
+        if runs_inductor:
+            if options.get("cpp_wrapper", compile_fx.config.cpp_wrapper):
+                raise NotSimulated("Inductor's C++ wrapper")
+            return inductor(model_, example_inputs_, *args, **kwargs)
         if not compile_fx.graph_returns_tuple(model_):
             return compile_fx.make_graph_return_tuple(model_, example_inputs_, compile_graph)
-        options = kwargs.get("config_patches") or {}
         captures = options.get("triton.cudagraphs", compile_fx.config.triton.cudagraphs)
         return _compile(model_, example_inputs_, captures)
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import importlib.util
 from types import ModuleType
 
 import torch
@@ -18,6 +20,7 @@ from pytest_gpucheck.device.simulator import (
     graph_trees,
     graphs,
     history,
+    inductor,
     limits,
     memory,
     nvidia_smi,
@@ -37,7 +40,7 @@ from pytest_gpucheck.instrument.imports import ImportWatcher
 _PARTS = (operators, attention, streams, memory, history, graphs, graph_trees, comm, sharing, limits)
 
 
-def start(devices: int, card: Card) -> str:
+def start(devices: int, card: Card, wants_inductor: bool) -> str:
     """Returns the words for the header."""
     if torch.version.hip:
         raise CannotStart("it does not work with torch's ROCm build.")
@@ -45,6 +48,7 @@ def start(devices: int, card: Card) -> str:
         raise CannotStart("a plugin or conftest has already used the real GPU.")
     native.install(devices, card.capability, card.total_memory, gaps.message(""))
     gaps.add_source(native.take_gaps)
+    runs_inductor = wants_inductor and importlib.util.find_spec("triton") is not None
     try:
         runtime.install(devices, card)
         for part in _PARTS:
@@ -58,11 +62,14 @@ def start(devices: int, card: Card) -> str:
         ImportWatcher(
             {
                 "torch._dynamo.device_interface": compiler.update_device_interface,
-                "torch._inductor.compile_fx": compiler.stand_in_for_inductor,
+                "torch._inductor.compile_fx": functools.partial(
+                    compiler.stand_in_for_inductor, runs_inductor=runs_inductor
+                ),
                 "torch.nn.attention.bias": attention.keep_to_the_public_function,
                 "torch.nested._internal.sdpa": attention.keep_to_the_public_function,
                 "torch.utils.cpp_extension": building.install,
                 "triton": _run_triton_on_the_engine,
+                **(inductor.install() if runs_inductor else {}),
             }
         ).start()
     except Exception as error:
@@ -71,7 +78,8 @@ def start(devices: int, card: Card) -> str:
     memory_bytes = card.total_memory
     size = f"{memory_bytes / (1 << 30):g} GiB" if memory_bytes >= 1 << 30 else f"{memory_bytes >> 20} MiB"
     gpus = f"{devices} simulated GPU{'s' * (devices != 1)}"
-    return f"{gpus} of {size} ({card.model}; aot_eager stands in for Inductor)"
+    stand_in = "" if runs_inductor else "; aot_eager stands in for Inductor"
+    return f"{gpus} of {size} ({card.model}{stand_in}{', which needs Triton' * (wants_inductor > runs_inductor)})"
 
 
 def offer_nvidia_smi(devices: int, card: Card) -> None:

@@ -15,7 +15,7 @@ HAS_TRITON = importlib.util.find_spec("triton") is not None
 LIMITS = "test_limits.py"
 PROGRAMS = [
     f"{path.name}::{node.name}"
-    for path in sorted(CASES.glob("test_*.py"))
+    for path in sorted(CASES.rglob("test_*.py"))
     if path.name != LIMITS and (HAS_TRITON or "triton" not in path.name)
     for node in ast.parse(path.read_text()).body
     if getattr(node, "name", "").startswith("test_")
