@@ -1,4 +1,4 @@
-"""Whether compiled OpInfo entries give the eager result on the simulated GPU, with no finding, and at what cost.
+"""Whether compiled OpInfo entries give the eager result on the simulator, with no finding, and how fast.
 
 python benchmarks/simulator_inductor.py [--entries N] [--seed N] [--compiler inductor|aot_eager]
 Needs Triton, expecttest and hypothesis. It runs itself under pytest with the default checks and empty caches.
@@ -22,7 +22,7 @@ SAMPLE = "SIMULATOR_INDUCTOR_SAMPLE"
 def is_comparable(entry: Any) -> bool:
     import torch
 
-    is_random = entry.op.__name__ == "<lambda>" and "wrapper_set_seed" in entry.op.__code__.co_names
+    is_random = "wrapper_set_seed" in getattr(getattr(entry.op, "__code__", None), "co_names", ())
     is_other = any(word in entry.name for word in ("empty", "sparse", "jiterator", "attention_forward"))
     return torch.float32 in entry.supported_dtypes("cuda") and not is_random and not is_other
 
@@ -51,11 +51,15 @@ def test_compiled_is_eager(entry: Any) -> None:
     def run(function: Any) -> list[Any]:
         results = tree_leaves(function(sample.input, *sample.args, **sample.kwargs))
         if roots := [result for result in results if getattr(result, "requires_grad", False)]:
-            results += torch.autograd.grad(roots, inputs, list(map(torch.ones_like, roots)), allow_unused=True)
+            results += torch.autograd.grad(
+                roots, inputs, list(map(torch.ones_like, roots)), allow_unused=True
+            )
         return results
 
     torch.compiler.reset()
-    torch.testing.assert_close(run(torch.compile(forward)), run(forward), equal_nan=True, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        run(torch.compile(forward)), run(forward), equal_nan=True, atol=1e-4, rtol=1e-4
+    )
 
 
 def main() -> int:
@@ -64,7 +68,16 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--compiler", default="inductor")
     options, rest = parser.parse_known_args()
-    command = [sys.executable, "-m", "pytest", __file__, "-q", "--tb=short", "--show-capture=no", "--gpucheck"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        __file__,
+        "-q",
+        "--tb=short",
+        "--show-capture=no",
+        "--gpucheck",
+    ]
     command += ["--gpucheck-device=sim", f"-ogpucheck_sim_compiler={options.compiler}", "--disable-warnings"]
     with tempfile.TemporaryDirectory() as cache:
         env = {"TORCHINDUCTOR_CACHE_DIR": cache, "TRITON_CACHE_DIR": cache}

@@ -1,4 +1,4 @@
-"""Lets Inductor compile for the simulated GPU. Its Triton kernels then run on the PTX engine, as any other."""
+"""Lets Inductor compile for the simulated GPU. Its Triton kernels then run on the PTX engine."""
 
 from __future__ import annotations
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from pytest_gpucheck.device import gaps
 from pytest_gpucheck.device.simulator.patching import C, cuda, is_replaced, refusal, replace, replace_bindings
 from pytest_gpucheck.instrument.build import torch_folder
 
@@ -48,6 +49,8 @@ def _without_device_activity(start: Callable[..., Any]) -> Callable[..., Any]:
     kinds: Any = torch.profiler.ProfilerActivity
 
     def run(config: Any, activities: set[Any], *args: Any, **kwargs: Any) -> Any:
+        if activities == {kinds.CUDA}:
+            gaps.note("profiling the device's kernels")
         return start(config, activities - {kinds.CUDA} or {kinds.CPU}, *args, **kwargs)
 
     return run

@@ -78,8 +78,8 @@ def start(devices: int, card: Card, wants_inductor: bool) -> str:
     memory_bytes = card.total_memory
     size = f"{memory_bytes / (1 << 30):g} GiB" if memory_bytes >= 1 << 30 else f"{memory_bytes >> 20} MiB"
     gpus = f"{devices} simulated GPU{'s' * (devices != 1)}"
-    stand_in = "" if runs_inductor else "; aot_eager stands in for Inductor"
-    return f"{gpus} of {size} ({card.model}{stand_in}{', which needs Triton' * (wants_inductor > runs_inductor)})"
+    stand_in = "; aot_eager stands in for Inductor" + ", which needs Triton" * wants_inductor
+    return f"{gpus} of {size} ({card.model}{'' if runs_inductor else stand_in})"
 
 
 def offer_nvidia_smi(devices: int, card: Card) -> None:

@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+import re
 import subprocess
 import sys
 import textwrap
@@ -29,7 +30,7 @@ def outcome():
 
 
 def results_of(outcome, test):
-    return {result for name, result in outcome.outcomes.items() if name.partition("[")[0] == test}
+    return {result for name, result in outcome.outcomes.items() if test in (name, name.partition("[")[0])}
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
@@ -53,6 +54,10 @@ def test_program_passes_and_is_checked(outcome, program):
         ("test_extension", "skipped", "code that calls CUDA itself"),
         ("test_no_compiler", "skipped", "without nvcc and ninja. Run: pip install"),
         ("test_caught", "passed", "does not support nested tensors"),
+        ("test_bad_index_caught[index]", "passed", "which is a device-side assert on a GPU"),
+        ("test_bad_index_caught[embedding]", "passed", "which is a device-side assert on a GPU"),
+        ("test_bad_index_caught[target]", "passed", "which is a device-side assert on a GPU"),
+        ("test_kernels_profiled", "passed", "does not support profiling the device's kernels"),
         ("test_marked", "skipped", "needs a real GPU: compares with Philox"),
         ("test_listed", "skipped", "needs a real GPU: measures bandwidth"),
     ],
@@ -66,6 +71,15 @@ def test_failure_says_where_it_ran(outcome):
     assert results_of(outcome, f"{LIMITS}::test_hard_coded_numbers") == {"failed"}
     assert outcome.output.count("This test ran on gpucheck's simulated GPU") == 1
     assert "2 simulated GPUs of 40 GiB (A100; " in outcome.output
+
+
+@pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
+def test_inductor_and_its_graphs_run_on_the_engine(tmp_path):
+    env = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path), "TRITON_CACHE_DIR": str(tmp_path)}
+    options = ("--gpucheck", "--gpucheck-strict", "-ogpucheck_sim_compiler=inductor")
+    done = run_pytest(CASES, "test_graph_trees.py", *options, device="sim", env=env)
+    assert done.exit_code == 0 and done.findings() == [] and "(A100)" in done.output
+    assert re.search(r"kernels: [1-9]\d* launches", done.output)
 
 
 def test_other_card_with_more_memory_than_the_host():

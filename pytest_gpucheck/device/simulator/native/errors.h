@@ -50,11 +50,16 @@ struct Gaps {
   std::mutex mutex;  // Its own, since a gap can come up under state_mutex.
 };
 
-[[noreturn]] inline void not_simulated(const std::string& feature) {
+// The test counts as not checked.
+inline void note_gap(const std::string& feature) {
   auto& gaps = forever<Gaps>();
   std::lock_guard lock(gaps.mutex);
   gaps.asked_for.insert(feature);
-  C10_THROW_ERROR(NotImplementedError, gaps.prefix + feature);
+}
+
+[[noreturn]] inline void not_simulated(const std::string& feature) {
+  note_gap(feature);
+  C10_THROW_ERROR(NotImplementedError, forever<Gaps>().prefix + feature);
 }
 
 }  // namespace simulator

@@ -86,7 +86,13 @@ class OnHost : public OperatorKernel {
     Launch launch{op, kernel_, rules_, generator_index_, draw(random)};
     Stack call = on_host(view, arguments);
     auto run = [&] {
-      launch(call);
+      try {
+        launch(call);
+      } catch (const std::exception& error) {
+        if (asserts_on_values(op) && is_a_device_side_assert(error.what()))
+          note_gap("going on after a bad index or probability, which is a device-side assert on a GPU");
+        throw;
+      }
       if (op.schema().is_mutable()) view.write_back();
       for (size_t i = 0; i < call.size(); i++) {
         bool is_argument = op.schema().returns()[i].alias_info();

@@ -117,6 +117,23 @@ inline WaitRule wait_rule(const OperatorHandle& op) {
   return nullptr;
 }
 
+// ---- Bad values ----
+
+// The CPU raises these at once. A GPU's kernel asserts instead, and every later call of the process fails.
+inline bool is_a_device_side_assert(std::string_view error) {
+  constexpr std::string_view kWords[] = {"out of bounds", "index out of range", "out of DATA bounds", "should be between 0 and 1",
+                                         "probability tensor contains", "invalid multinomial distribution"};
+  return std::ranges::any_of(kWords, [&](std::string_view words) { return error.find(words) != error.npos; });
+}
+
+inline bool asserts_on_values(const OperatorHandle& op) {
+  return is_named(op, {"binary_cross_entropy", "multinomial"}) ||
+         std::ranges::any_of(op.schema().arguments(), [](const Argument& argument) {
+           bool has_tensors = argument.type()->kind() == TypeKind::TensorType || argument.type()->kind() == TypeKind::ListType;
+           return has_tensors && !argument.is_out() && (argument.name().starts_with("ind") || argument.name() == "target");
+         });
+}
+
 // ---- Computing ----
 
 inline bool all_tensors_are(ScalarType type, Stack* stack) {

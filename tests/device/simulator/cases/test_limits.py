@@ -56,6 +56,25 @@ def test_caught():
         test_nested()
 
 
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda table, rows: table[rows],
+        lambda table, rows: torch.nn.functional.embedding(rows, table),
+        lambda table, rows: torch.nn.functional.cross_entropy(table, rows),
+    ],
+    ids=["index", "embedding", "target"],
+)
+def test_bad_index_caught(read):
+    with pytest.raises(IndexError):
+        read(torch.ones(2, 2, device="cuda"), torch.tensor([0, 2], device="cuda"))
+
+
+def test_kernels_profiled():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]):
+        torch.ones(2, device="cuda")
+
+
 @pytest.mark.gpucheck_real_gpu("compares with Philox")
 def test_marked():
     raise AssertionError
