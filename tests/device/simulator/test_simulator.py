@@ -58,6 +58,7 @@ def test_program_passes_and_is_checked(outcome, program):
         ("test_bad_index_caught[embedding]", "passed", "which is a device-side assert on a GPU"),
         ("test_bad_index_caught[target]", "passed", "which is a device-side assert on a GPU"),
         ("test_kernels_profiled", "passed", "does not support profiling the device's kernels"),
+        ("test_forked_worker_returns_a_device_tensor", "passed", "shares a CUDA tensor with another process"),
         ("test_marked", "skipped", "needs a real GPU: compares with Philox"),
         ("test_listed", "skipped", "needs a real GPU: measures bandwidth"),
     ],

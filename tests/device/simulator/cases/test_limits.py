@@ -3,6 +3,7 @@ import subprocess
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 
 def test_nested():
@@ -68,6 +69,12 @@ def test_caught():
 def test_bad_index_caught(read):
     with pytest.raises(IndexError):
         read(torch.ones(2, 2, device="cuda"), torch.tensor([0, 2], device="cuda"))
+
+
+def test_forked_worker_returns_a_device_tensor():
+    rows = torch.arange(4.0, device="cuda")
+    loader = DataLoader(rows, batch_size=None, num_workers=1, timeout=60, multiprocessing_context="fork")
+    assert torch.stack(list(loader)).equal(rows)
 
 
 def test_kernels_profiled():

@@ -127,12 +127,6 @@ def test_loader_pins_its_batches():
     assert [batch.tolist() for batch in batches if batch.is_pinned()] == [[0, 1], [2, 3]]
 
 
-def test_forked_worker_returns_a_device_tensor():
-    rows = torch.arange(4.0, device="cuda")
-    loader = DataLoader(rows, batch_size=None, num_workers=1, timeout=60, multiprocessing_context="fork")
-    assert torch.stack(list(loader)).equal(rows)
-
-
 def test_profiler_sees_the_host():
     with torch.profiler.profile() as profile:
         torch.ones(4, device="cuda").sin()
