@@ -156,7 +156,9 @@ class Screen:
         if filename == _COMPARISON:  # The text of a failure divides by the expected value.
             return not operators.is_inspection(call)
         is_moment = filename.startswith(_DISTRIBUTIONS) and code.co_name in ("mean", "variance", "mode")
-        if is_moment or filename.startswith(AMP):
+        # Until it rectifies, RAdam divides by zero, and then takes the reciprocal.
+        is_unrectified = code.co_name == "_multi_tensor_radam" and call.name == "aten::_foreach_div_"
+        if is_moment or is_unrectified or filename.startswith(AMP):
             return not self.ledger.carried(call.read)
         return filename == _PRINTING
 
