@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Phase = Literal["setup", "call", "teardown"]
 DeviceKind = Literal["cuda", "sim", "none"]
+USED_GPU = "used the GPU"
 
 
 class CannotStart(Exception):
@@ -44,6 +45,9 @@ class Run:
     # Seen by this process and all its children, once a test has begun. None if they cannot report.
     shared_folder: Path | None = None
     in_child: bool = False  # Its one test lasts until the process ends, and an ancestor reports the results.
+    # In a test's second run: the `related` lines of the findings to confirm, each as "path:line". With none,
+    # the run only shows whether the test can run twice.
+    confirming: list[str] | None = None
 
     def __post_init__(self) -> None:
         self.sources = Sources(self.root)
@@ -113,6 +117,8 @@ class Check:
     needs_device: ClassVar[bool] = False  # With no GPU, selecting the check brings the simulator.
     outside_pytest: ClassVar[bool] = False  # It also runs in child processes and in scripts.
     enforcing_marker: ClassVar[str] = ""  # In a test with this marker, no finding can be silenced.
+    confirms: ClassVar[bool] = False  # While `run.confirming` is set, it yields its findings with witnesses.
+    counts_gpu_use: ClassVar[bool] = False  # It yields `Count(USED_GPU)` for each test that does.
 
     def __init__(self, run: Run, selected: bool) -> None:
         self.run = run

@@ -43,6 +43,17 @@ class Evidence:
     stack: tuple[Location, ...] = ()
 
 
+WitnessResult = Literal["test-fails", "value-differs", "no-effect", "not-tried"]  # The strongest first.
+
+
+@dataclass(frozen=True)
+class Witness:
+    """What came of running the test again, so as to bring out a finding's harm."""
+
+    result: WitnessResult
+    text: str
+
+
 @dataclass(frozen=True)
 class Finding:
     rule: str
@@ -57,6 +68,8 @@ class Finding:
     enforced: bool = False  # An error whatever the severities, suppressions and baseline say.
     silenced: str = ""  # What silences it, if anything does.
     silenced_reason: str = ""  # The reason that the user gave there.
+    fix_at: Location | None = None  # The line to mend, if that is not `location`.
+    witness: Witness | None = None
     # The plugin fills in the rest.
     check: str = ""
     nodeid: str = ""
@@ -73,11 +86,19 @@ class Finding:
         """The rule and the pair of lines: what the findings of one bug share, whatever test meets it."""
         return self.rule, str(self.location), str(self.related or "")
 
+    @property
+    def bug(self) -> tuple[str, str, str]:
+        """Like `cause`, but the same for all the lines that one fix mends. Reports show each bug once."""
+        return self.rule, str(self.fix_at or self.location), str(self.related or "")
+
     def to_json(self) -> dict[str, Any]:
         data = asdict(self)
         data["evidence"] = [{**part, "stack": list(part["stack"])} for part in data["evidence"]]
         data["scopes"] = list(self.scopes)
         location = data.pop("location")
+        for key in ("fix_at", "witness"):
+            if not data[key]:
+                del data[key]
         return {"rule": self.rule, "severity": self.severity, "nodeid": self.nodeid, **location, **data}
 
     @classmethod
@@ -85,6 +106,8 @@ class Finding:
         nested = {
             "location": from_fields(Location, data),
             "related": from_fields(Location, data["related"]) if data.get("related") else None,
+            "fix_at": from_fields(Location, data["fix_at"]) if data.get("fix_at") else None,
+            "witness": from_fields(Witness, data["witness"]) if data.get("witness") else None,
             "scopes": tuple(data.get("scopes", ())),
             "evidence": tuple(
                 Evidence(part["title"], tuple(from_fields(Location, frame) for frame in part["stack"]))

@@ -98,7 +98,8 @@ class Engine:
         feed.end_test(self.active)  # Ctrl-C can cost a test its teardown.
         self.active = []
         for check in list(self.checks.values() if only is None else only):
-            if self.run.guarded(check, check.applies_to, test):
+            is_wanted = check.confirms or self.run.confirming is None
+            if is_wanted and self.run.guarded(check, check.applies_to, test):
                 self.run.guarded(check, self._activate, check, test)
         feed.begin_test(self.active)
         for companion in self.companions if only is None else ():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from pytest_gpucheck.api.check import CannotStart, Run, Test
 from pytest_gpucheck.api.files import BadFile
 from pytest_gpucheck.api.findings import Deferred, Finding, Result, Unchecked
 from pytest_gpucheck.device import gaps, selection
-from pytest_gpucheck.engine import registry
+from pytest_gpucheck.engine import confirming, registry
 from pytest_gpucheck.engine.children import child
 from pytest_gpucheck.engine.children.parent import follow_children
 from pytest_gpucheck.engine.engine import Engine
@@ -113,7 +113,12 @@ class Verdict:
 
 @contextlib.contextmanager
 def judged(
-    engine: Engine, policy: Policy, name: str, verdict: Verdict, arguments: list[str]
+    engine: Engine,
+    policy: Policy,
+    name: str,
+    verdict: Verdict,
+    arguments: list[str],
+    run_again: Callable[[], confirming.Outcome] | None = None,
 ) -> Iterator[None]:
     """Checks the block under the project's policy, and fills `verdict` in however it ends."""
     finished = interrupted = False
@@ -142,9 +147,13 @@ def judged(
             if not finished:
                 found += [Unchecked("it stopped before its end", check, name) for check in checks]
             device = selection.describe_device(engine.run)
-            results = verdict.results = Results.of(
-                device, [name] if checks else [], Judge(policy).apply(found)
-            )
+            found, confirmed = Judge(policy).apply(found), []
+            if run_again and not interrupted:
+                wanted = confirming.wanting_witness(engine, found)
+                with contextlib.suppress(KeyboardInterrupt):
+                    confirmed += confirming.confirm(engine, wanted, run_again, finished, "script")
+            found = confirming.with_witnesses(engine, found, confirmed)
+            results = verdict.results = Results.of(device, [name] if checks else [], found)
             results.rules = engine.rules
             verdict.notes, verdict.problems = review(
                 policy, results, Extent({name: checks}, arguments=arguments)

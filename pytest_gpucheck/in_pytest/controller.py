@@ -10,7 +10,9 @@ import pytest
 
 from pytest_gpucheck.api.findings import Finding, Result, Unchecked
 from pytest_gpucheck.device.selection import describe_device
+from pytest_gpucheck.engine.confirming import with_witnesses
 from pytest_gpucheck.in_pytest import markers
+from pytest_gpucheck.in_pytest.failures import Failures
 from pytest_gpucheck.in_pytest.late_failures import LateFailures
 from pytest_gpucheck.in_pytest.runner import Runner, failing
 from pytest_gpucheck.in_pytest.survey import WORKER_KEY, Survey, Surveyor, covers_the_suite
@@ -22,7 +24,7 @@ from pytest_gpucheck.policy.upkeep import Extent, review
 from pytest_gpucheck.reporting import github, outputs, terminal
 from pytest_gpucheck.reporting.options import ANNOTATIONS
 from pytest_gpucheck.reporting.text import render_all
-from pytest_gpucheck.settings.settings import ENABLED, STRICT
+from pytest_gpucheck.settings.settings import CONFIRM, ENABLED, STRICT
 
 _FAILURES_THAT_CALL_FOR_A_BASELINE = 5
 
@@ -35,6 +37,7 @@ class Controller:
         self.run = policy.run
         self._device = device
         self._tally = Tally()
+        self._failures = Failures(self.run[CONFIRM])
         self._surveys: list[Survey] = []
         self._collected: Sequence[str] = ()
         self._ended = False
@@ -71,6 +74,7 @@ class Controller:
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if not self._ended:  # After that come only our own late failures.
+            self._failures.add(report)
             known = [check.name for check in self.engine.selected]
             self._tally.add_report(report, known or ["all"] * self.run[ENABLED])
 
@@ -100,7 +104,9 @@ class Controller:
         if self.run[ENABLED] and (exitstatus == pytest.ExitCode.INTERNAL_ERROR or not looped):
             # Or a merge would take this run's report for a clean one.
             tally.add([Unchecked("pytest stopped before it had run all tests", "all")])
-        results = Results.of("", tally.ran, tally.results())
+        confirmed = [one for survey in self._surveys for one in survey.confirmed if isinstance(one, Finding)]
+        results = Results.of("", tally.ran, with_witnesses(self.engine, tally.results(), confirmed))
+        self._failures.rewrite(results.findings)
         if not (self.run[ENABLED] or results.ran or results.unchecked or results.findings):
             return
         self._results = results

@@ -18,10 +18,17 @@ _MARKERS = {
     IGNORE_MARKER: "(*rules, reason=''): findings of these rules, or of all, do not count in this test.",
     EXPECT_MARKER: "(*rules, reason=''): this test must get a finding of each rule, and still passes.",
 }
+GPU_TESTS_ONLY = settings.Setting(
+    "gpucheck_gpu_tests_only",
+    "Leave out the tests that did not use the GPU in an earlier run.",
+    False,
+    "bool",
+    metavar="",
+)
 
 
 def all_settings() -> list[settings.Setting[Any]]:
-    return [*registry.settings_of_checking(), *OF_REPORTS]
+    return [*registry.settings_of_checking(), *OF_REPORTS, GPU_TESTS_ONLY]
 
 
 def all_markers() -> list[str]:

@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterable
 import pytest
 
 from pytest_gpucheck.api.findings import Result, Unchecked
-from pytest_gpucheck.device import gaps
+from pytest_gpucheck.device import gaps, mixing
 from pytest_gpucheck.device.options import REAL_GPU
 from pytest_gpucheck.engine.children.child import gap_that_stopped_a_child
 from pytest_gpucheck.engine.engine import Engine
@@ -19,6 +19,7 @@ _WHERE_IT_RAN = (
     "This test ran on gpucheck's simulated GPU. If it depends on a real GPU's random numbers, rounding or\n"
     f"timing, mark it with @pytest.mark.{REAL_GPU_MARKER}, or list it under {REAL_GPU.key} in the ini file."
 )
+_REAL_TOO = "This test ran on gpucheck's simulated GPU. A real GPU also refuses tensors from two devices."
 _NEEDS_HARDWARE = pytest.StashKey[str]()
 
 
@@ -63,7 +64,8 @@ class RealGpuTests:
                 line = (item.location[1] or 0) + 1
                 report.outcome, report.longrepr = "skipped", (str(item.path), line, f"Skipped: {reason}")
             elif not isinstance(report.longrepr, str) and hasattr(item, "fixturenames"):
-                append_to_failure(report, "\n".join([_WHERE_IT_RAN, *dict.fromkeys(reasons)]))
+                hint = _REAL_TOO if mixing.is_refusal(call.excinfo.value) else _WHERE_IT_RAN
+                append_to_failure(report, "\n".join([hint, *dict.fromkeys(reasons)]))
         add_results(report, self._unchecked(item.nodeid, reasons))
         return report
 

@@ -69,6 +69,7 @@ class Runner:
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
+        self.second_run: list[Result] | None = None  # While it is set, results go here, and fail nothing.
         self._attempt: _Attempt | None = None
 
     def begin(self, item: pytest.Item) -> None:
@@ -109,6 +110,11 @@ class Runner:
         attempt.cut_short |= not report.passed
         # A subtest's findings wait for its parent: otherwise the parent passes and --lf forgets it.
         if attempt.in_call:
+            return report
+        if self.second_run is not None:
+            self.second_run += self.engine.after_phase(attempt.test, call.when)
+            if call.when == "teardown":
+                self._attempt = self.engine.run.confirming = None
             return report
         complaints = self._read_markers(item, attempt.judge) if call.when == "setup" else []
         try:

@@ -21,7 +21,8 @@ from pytest_gpucheck.engine import registry
 from pytest_gpucheck.engine.children.parent import follow_children
 from pytest_gpucheck.engine.engine import Engine
 from pytest_gpucheck.in_pytest.controller import Controller
-from pytest_gpucheck.in_pytest.options import all_settings
+from pytest_gpucheck.in_pytest.gpu_tests import GpuTests
+from pytest_gpucheck.in_pytest.options import GPU_TESTS_ONLY, all_settings
 from pytest_gpucheck.in_pytest.outside import BEFORE, Outside
 from pytest_gpucheck.in_pytest.real_gpu import RealGpuTests
 from pytest_gpucheck.in_pytest.runner import Runner
@@ -34,6 +35,7 @@ from pytest_gpucheck.reporting import outputs
 from pytest_gpucheck.settings import files, settings
 
 _ONLY_LISTING = ("collectonly", "showfixtures", "show_fixtures_per_test", "markers", "cacheshow")
+_SWITCH_IT_ON = ("gpucheck_update_baseline", settings.STRICT.key, settings.CONFIRM.key, GPU_TESTS_ONLY.key)
 _ENGINE = pytest.StashKey[Engine]()
 _OPENER: pytest.StashKey[_Opener] = pytest.StashKey()
 _RUNNER = pytest.StashKey[Runner]()
@@ -45,7 +47,7 @@ def open_engine(config: pytest.Config, options: argparse.Namespace) -> Engine:
         build.uncaptured = capture.global_and_fixture_disabled
     with usage_errors():
         values = {setting.key: setting.read(config, options) for setting in all_settings()}
-        if (options.gpucheck_update_baseline or options.gpucheck_strict) and options.gpucheck is None:
+        if any(vars(options)[name] for name in _SWITCH_IT_ON) and options.gpucheck is None:
             values[settings.ENABLED.key] = True
         if "PYTEST_XDIST_WORKER" not in os.environ:  # Before a conftest or a build can end the process.
             _claim_reports(Run(config.rootpath, values), options)
@@ -143,6 +145,13 @@ def attach(config: pytest.Config) -> Runner:
     register = config.pluginmanager.register
     register(surveyor, "gpucheck-surveyor")
     register(_LateChecks(engine, policy), "gpucheck-late-checks")
+    if engine.run[settings.CONFIRM]:
+        from pytest_gpucheck.in_pytest.confirmer import Confirmer
+
+        register(confirmer := Confirmer(runner), "gpucheck-confirmer")
+        surveyor.confirmed = confirmer.confirmed
+    if engine.run[settings.ENABLED]:
+        register(GpuTests(engine), "gpucheck-gpu-tests")
     if not is_worker:
         device = "the devices of the remote workers" if directs else ""
         register(Controller(policy, runner, surveyor, device), "gpucheck-controller")

@@ -5,12 +5,13 @@ from __future__ import annotations
 import glob
 import json
 import sys
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import pytest
 
-from pytest_gpucheck.api.findings import Result, Rule, Unchecked, decode, encode
+from pytest_gpucheck.api.findings import Finding, Result, Rule, Unchecked, decode, encode
 from pytest_gpucheck.device.selection import describe_device
 from pytest_gpucheck.engine.engine import Engine
 from pytest_gpucheck.in_pytest.outside import Outside
@@ -20,7 +21,7 @@ from pytest_gpucheck.policy.suppressions import Suppression
 from pytest_gpucheck.settings.settings import ENABLED
 
 WORKER_KEY = "gpucheck"  # In xdist's workerinput and workeroutput.
-_RESULTS = ("of_collection", "outside_tests")
+_RESULTS = ("of_collection", "outside_tests", "confirmed")
 
 
 @dataclass
@@ -31,6 +32,7 @@ class Survey:
     comments: list[Suppression] = field(default_factory=list)
     of_collection: list[Result] = field(default_factory=list)
     outside_tests: list[Result] = field(default_factory=list)  # Not yet judged.
+    confirmed: list[Result] = field(default_factory=list)  # Findings of the tests again, with witnesses.
 
     def to_text(self) -> str:
         return json.dumps({**asdict(self), **{key: list(map(encode, vars(self)[key])) for key in _RESULTS}})
@@ -47,6 +49,7 @@ class Survey:
 class Surveyor:
     def __init__(self, engine: Engine, outside: Outside) -> None:
         self.engine, self._outside = engine, outside
+        self.confirmed: Callable[[], list[Finding]] = list
         self._collected = 0
         self._narrowed = True
         self._files: set[Path] = set()
@@ -79,9 +82,8 @@ class Surveyor:
         run = self.engine.run
         comments = suppressions.comments_in(run.root, self._project_files()) if run[ENABLED] else []
         rules = list(self.engine.rules.values())
-        return Survey(
-            describe_device(run), self._narrowed, rules, comments, self._of_collection, self._outside.close()
-        )
+        results = self._of_collection, self._outside.close(), list(self.confirmed())
+        return Survey(describe_device(run), self._narrowed, rules, comments, *results)
 
     def _project_files(self) -> list[str]:
         """Those that were collected or imported: of any other, this run says nothing."""

@@ -3,11 +3,35 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import get_args
 
-from pytest_gpucheck.api.findings import Count, Deferred, Finding, Result, Rule, Unchecked
+from pytest_gpucheck.api.findings import (
+    Count,
+    Deferred,
+    Finding,
+    Location,
+    Result,
+    Rule,
+    Unchecked,
+    WitnessResult,
+)
 from pytest_gpucheck.policy.suppressions import Suppression
+
+
+def _weakness(finding: Finding) -> int:
+    results = get_args(WitnessResult)
+    return (
+        results.index(finding.witness.result)
+        if finding.witness and finding.witness.result in results
+        else len(results)
+    )
+
+
+def strongest(findings: Iterable[Finding]) -> Finding:
+    """The one whose witness says most."""
+    return min(findings, key=_weakness)
 
 
 def merged(findings: Iterable[Finding], repeated: bool = False) -> list[Finding]:
@@ -18,17 +42,30 @@ def merged(findings: Iterable[Finding], repeated: bool = False) -> list[Finding]
         if first := by_key.get(key):
             count = max(first.count, finding.count) if repeated else first.count + finding.count
             # Two jobs may differ in their severities, and the stricter one counts.
-            finding = replace(max(first, finding, key=lambda one: (one.fails, one.enforced)), count=count)
+            stricter = max(first, finding, key=lambda one: (one.fails, one.enforced))
+            finding = replace(stricter, count=count, witness=strongest([first, finding]).witness)
         by_key[key] = finding
     return list(by_key.values())
 
 
 def by_cause(findings: Iterable[Finding]) -> list[list[Finding]]:
-    """One list per bug, with a finding for each test that meets it. Errors come first."""
+    """One list per bug, with the finding that tells it best in front. Errors come first."""
     groups: defaultdict[tuple[object, ...], list[Finding]] = defaultdict(list)
     for finding in findings:
-        groups[finding.cause, finding.severity, finding.silenced].append(finding)
+        groups[finding.bug, finding.severity, finding.silenced].append(finding)
+    for group in groups.values():
+        group.sort(key=lambda one: (_weakness(one), bool(one.fix_at)))
     return sorted(groups.values(), key=lambda group: group[0].severity != "error")
+
+
+def tests_of(findings: Iterable[Finding]) -> list[str]:
+    return list(dict.fromkeys(finding.nodeid for finding in findings))
+
+
+def other_lines(group: Sequence[Finding]) -> list[Location]:
+    """Those that share the bug of the first finding."""
+    lines = {str(finding.location): finding.location for finding in group}
+    return [line for name, line in lines.items() if name != str(group[0].location)]
 
 
 @dataclass

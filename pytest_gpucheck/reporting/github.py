@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pytest_gpucheck.api.findings import Finding
 from pytest_gpucheck.api.wording import counted
-from pytest_gpucheck.policy.results import Results, by_cause
+from pytest_gpucheck.policy.results import Results, by_cause, other_lines, tests_of
 from pytest_gpucheck.reporting.checkout import anchor, repository_path
 from pytest_gpucheck.reporting.text import one_line, render
 
@@ -24,11 +24,12 @@ def _property(text: str) -> str:
 
 def _command(severity: str, group: Sequence[Finding], root: Path) -> str:
     first = group[0]
-    others = f" and {counted(len(group) - 1, 'more test')}" if len(group) > 1 else ""
+    others = f" and {counted(more, 'more test')}" if (more := len(tests_of(group)) - 1) else ""
     place = anchor(first, root)
     file = _property(repository_path(place.path, root))
     title = _property(f"{first.rule} in {first.nodeid}{others}")
-    return f"::{severity} file={file},line={max(place.line, 1)},title={title}::{_data(render(first))}"
+    text = render(first, other_lines(group))
+    return f"::{severity} file={file},line={max(place.line, 1)},title={title}::{_data(text)}"
 
 
 def commands(results: Results, root: Path) -> Iterator[str]:

@@ -12,8 +12,9 @@ from markupsafe import Markup
 
 from pytest_gpucheck.api.findings import Finding
 from pytest_gpucheck.api.wording import counted
-from pytest_gpucheck.policy.results import Results, by_cause
+from pytest_gpucheck.policy.results import Results, by_cause, other_lines, tests_of
 from pytest_gpucheck.reporting import lanes, manual
+from pytest_gpucheck.reporting.excerpts import excerpt
 from pytest_gpucheck.reporting.terminal import misspelling
 
 _PAGE = Path(__file__).parent / "page"
@@ -27,7 +28,8 @@ def _diagram(finding: Finding) -> lanes.Diagram | None:
         return None
 
 
-def render(results: Results) -> str:
+def render(results: Results, root: Path | None = None) -> str:
+    """With `root`, it shows the lines around each place."""
     # The manual's links lead to its other pages, which are not at hand.
     markdown = MarkdownIt("commonmark", {"html": False}).enable("table")
     for rule in ("link_open", "link_close"):
@@ -48,6 +50,9 @@ def render(results: Results) -> str:
         open_at_first=_OPEN_AT_FIRST,
         diagram=_diagram,
         lanes=lanes,
+        excerpt=lambda location: excerpt(location, root) if root else [],
+        other_lines=other_lines,
+        tests_of=tests_of,
         counted=counted,
         misspelling=misspelling,
         style=Markup((_PAGE / "report.css").read_text(encoding="utf-8")),

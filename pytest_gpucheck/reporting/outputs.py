@@ -125,7 +125,7 @@ def _render(setting: Setting[str], results: Results, root: Path) -> str:
     if setting is HTML:
         from pytest_gpucheck.reporting import html
 
-        return html.render(results)
+        return html.render(results, root)
     from pytest_gpucheck.reporting import json_report, sarif
 
     return sarif.render(results, root) if setting is SARIF else json_report.render(results)

@@ -75,7 +75,8 @@ def _result(finding: Finding, rule_index: int, identity: str, root: Path) -> dic
     others = dict(enumerate(dict.fromkeys(line for line in lines if line and line != shown), 1))
     said = {n: one_line(titles.get(line) or "The other line") for n, line in others.items()}
     why, fix = (finding.why and f"Why: {finding.why}"), (finding.fix and f"Fix: {finding.fix}")
-    message = _message(one_line(finding.message), why, fix, one_line(f"Test: {finding.nodeid}"))
+    witness = f"Witness: {finding.witness.result}. {finding.witness.text}" if finding.witness else ""
+    message = _message(one_line(finding.message), witness, why, fix, one_line(f"Test: {finding.nodeid}"))
     for n, line in others.items():  # GitHub shows a related location only where the message links to it.
         message["text"] += f"\n\n{_message(said[n])['text']}: [{_message(one_line(str(line)))['text']}]({n})"
     return {

@@ -8,7 +8,7 @@ from typing import Literal
 
 from pytest_gpucheck.api.findings import Finding
 from pytest_gpucheck.api.wording import counted
-from pytest_gpucheck.policy.results import Results, by_cause
+from pytest_gpucheck.policy.results import Results, by_cause, other_lines, tests_of
 from pytest_gpucheck.policy.suppressions import Suppression
 from pytest_gpucheck.reporting.text import headline, one_line, render
 from pytest_gpucheck.settings.settings import suggestion
@@ -70,12 +70,17 @@ def summary(
 def _finding(group: Sequence[Finding], xfailed: Collection[str], in_full: Collection[str]) -> Iterator[Line]:
     first = next((finding for finding in group if finding.nodeid not in xfailed), group[0])
     test = first.nodeid + " (xfailed)" * (first.nodeid in xfailed)
-    test += f" and {counted(len(group) - 1, 'more test')}" if len(group) > 1 else ""
+    test += f" and {counted(more, 'more test')}" if (more := len(tests_of(group)) - 1) else ""
+    others = other_lines([first, *group])
     if first.nodeid in in_full or not first.fails:
         yield one_line(f"{first.severity} in {test}"), "red" if first.fails else "yellow"
-        yield render(first) + "\n", ""
+        yield render(first, others) + "\n", ""
     else:
         yield one_line(f"{test}: {headline(first)}"), "red"
+        if others:
+            yield one_line(f"  and {counted(len(others), 'more line')}, with one fix at {first.bug[1]}"), ""
+        if first.witness:
+            yield one_line(f"  witness: {first.witness.result}"), ""
 
 
 def _unused(results: Results, limit: int | None) -> Iterator[Line]:

@@ -178,4 +178,11 @@ DEVICE = Setting(
     clean=one_of("device", "auto", "cuda", "sim", "none"),
 )
 STRICT = Setting("gpucheck_strict", "Fail the run if anything went unchecked.", False, "bool", metavar="")
-GENERAL: tuple[Setting[Any], ...] = (ENABLED, CHECKS, DEVICE, STRICT)
+CONFIRM = Setting(
+    "gpucheck_confirm",
+    "Run a test that has a race again, with a stream held back, to show the wrong value.",
+    False,
+    "bool",
+    metavar="",
+)
+GENERAL: tuple[Setting[Any], ...] = (ENABLED, CHECKS, DEVICE, STRICT, CONFIRM)

@@ -32,6 +32,7 @@ class Context(Check):
         Rule("state-leak", "A test leaves one of torch's global settings changed.", "warning"),
         Rule("sticky-error", "A test leaves the CUDA context unusable."),
         Rule("capture-leak", "A test leaves a CUDA graph capture open."),
+        Rule("mixed-devices", "A test fails because an operator gets tensors from two devices."),
     )
     needs_device = True
 

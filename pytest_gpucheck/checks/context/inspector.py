@@ -13,12 +13,13 @@ import torch
 from pytest_gpucheck.api.check import Check, Phase, Test, describe_fault
 from pytest_gpucheck.api.findings import Count, Location, Result, Unchecked
 from pytest_gpucheck.api.sources import origin_of
-from pytest_gpucheck.checks.context import breakage, changes, options
+from pytest_gpucheck.checks.context import breakage, changes, mixed, options
 from pytest_gpucheck.checks.context.changes import Change, Site, Snapshot, Switch
 from pytest_gpucheck.checks.context.health import Capture, Health, is_cuda_error
 from pytest_gpucheck.checks.context.memory import Holdings, Memory
 from pytest_gpucheck.checks.context.recorder import Recorder
 from pytest_gpucheck.checks.context.switches import all_switches
+from pytest_gpucheck.device import mixing
 from pytest_gpucheck.device.feed import subscribe
 from pytest_gpucheck.device.observer import Observer
 from pytest_gpucheck.instrument.patches import Patches
@@ -55,6 +56,9 @@ class Inspector:
             self._health.follow_captures(undo.enter_context(Patches()))
             self._tap = undo.enter_context(subscribe(check, Observer())).tap
             self._memory = Memory(self._tap, run.sources, run[options.THRESHOLD])
+        self._origins = (
+            undo.enter_context(mixing.Origins(self._tap)) if self._tap and run.device == "sim" else None
+        )
         self._test: Test | None = None
         self._baseline = self._recorder.begin()
         self._foreign_captures: list[Capture] = []
@@ -140,6 +144,9 @@ class Inspector:
         excinfo = self.current_call.excinfo if self.current_call else None
         if reason := self._reason_to_skip(excinfo.value if excinfo else None, phase == "teardown"):
             self.results.append(Unchecked(reason, skips=True))
+        elif excinfo and mixing.is_refusal(excinfo.value):
+            sources, test = self._run.sources, self._line_of_test()
+            self.results.append(mixed.finding(excinfo.value, self._origins, self._tap, sources, test))
 
     def look_for_sticky_error(self, culprit: str = "") -> bool:
         if self._broken_how or not self._health or not (text := self._health.sticky_error()):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pytest_gpucheck.api.findings import Location
 from pytest_gpucheck.checks.races.names import Names, verb
 from pytest_gpucheck.checks.races.race import Race
+from pytest_gpucheck.checks.races.short_waits import ShortWait, short_wait
 from pytest_gpucheck.device import events
 
 
@@ -26,23 +27,58 @@ def why(race: Race, names: Names) -> str:
     return "\n".join(filter(None, [cause, _near_miss(race, names)]))
 
 
-def fix(race: Race, names: Names, at: Location) -> str:
-    stream = names.streams.get(race.earlier.stream)  # A blocking collective runs on one of the program's.
+def fix(race: Race, names: Names, at: Location) -> tuple[str, Location]:
+    """The advice, and the line that it is about."""
+    earlier, later = race.earlier, race.later
+    stream = names.streams.get(earlier.stream)  # A blocking collective runs on one of the program's.
     is_torchs_own = stream and stream.handle and not stream.created
-    if names.operator(race.earlier).startswith("c10d::") and is_torchs_own and race.rule != "reuse-race":
-        return f"before {at}, call wait() on the work of the collective at {names.where(race.earlier.site)}"
-    source = names.expression(race.earlier.stream, at)
-    if race.rule == "host-race":
-        return f"before {at}, add {source}.synchronize(), or synchronize an event recorded after the copy"
+    if names.operator(earlier).startswith("c10d::") and is_torchs_own and race.rule != "reuse-race":
+        return f"before {at}, call wait() on the work of the collective at {names.where(earlier.site)}", at
+    source = names.expression(earlier, at)
     if race.rule == "reuse-race":
-        owner = names.expression(race.later.stream, at)
+        owner = names.expression(later, at)
         return (
             f"before {at}, call record_stream({source}) on the tensor,\n"
             f"or keep the tensor alive until after {owner}.wait_stream({source})"
+        ), at
+    wait = short_wait(race, names)
+    mended = wait and _fix_at(wait, race, names)
+    # A placeholder at the wait helps less than a name at the access.
+    if wait and mended and (not _has_placeholder(mended) or _has_placeholder(source)):
+        return mended, wait.line
+    if race.rule == "host-race":
+        return f"before {at}, add {source}.synchronize(), or synchronize an event recorded after the copy", at
+    in_backward = later.thread == events.ENGINE_THREAD  # It runs on the forward's stream.
+    return (
+        f"before {at}, add {names.expression(later, at, is_current=not in_backward)}.wait_stream({source})",
+        at,
+    )
+
+
+def _fix_at(wait: ShortWait, race: Race, names: Names) -> str:
+    at, event = wait.line, wait.event
+    if event.kind == events.SYNC_DEVICE:
+        device = names.streams[race.earlier.stream].device
+        return (
+            f"at {at}, wait for cuda:{device} too: add torch.cuda.synchronize({device}).\n"
+            "A synchronize waits for one device, so in general pass it the device of each tensor"
         )
-    in_backward = race.later.thread == events.ENGINE_THREAD  # It runs on the forward's stream.
-    waiter = names.expression(race.later.stream, at, is_current=not in_backward)
-    return f"before {at}, add {waiter}.wait_stream({source})"
+    source = names.expression(race.earlier, at)
+    if race.later.stream == events.HOST or event.kind != events.WAIT:
+        return f"at {at}, also make the host wait: add {source}.synchronize()"
+    waits, waited_for = names.variables.of_wait(at)
+    if event.stream == race.earlier.stream:
+        waiter = waited_for or names.expression(race.later, at)
+        return f"at {at}, wait the other way round: add {waiter}.wait_stream({waits or source})"
+    added = f"add {waits or names.expression(race.later, at)}.wait_stream({source})"
+    stale = race.stale_wait
+    if stale and stale.record and stale.wait == event and (record := names.line(stale.record.site)):
+        return f"at {at}, {added},\nor move the record at {record} to after {names.where(race.earlier.site)}"
+    return f"at {at}, {added}"
+
+
+def _has_placeholder(text: str) -> bool:
+    return "<stream " in text
 
 
 def _sentence(text: str) -> str:
@@ -54,6 +90,8 @@ def _near_miss(race: Race, names: Names) -> str:
     access, stale = verb(race.earlier), race.stale_wait
     if race.kept_for:
         return f"record_stream names {' and '.join(map(names.stream, race.kept_for))}, not {source}."
+    if (short := short_wait(race, names)) and short.event.kind == events.SYNC_DEVICE:
+        return f"The host's wait at {short.line} covers only cuda:{short.event.subject}."
     if stale and stale.record and stale.wait.tick > race.earlier.tick:
         wait, record = names.where(stale.wait.site), names.where(stale.record.site)
         return f"The wait at {wait} is for an event that {record} recorded before the {access}."

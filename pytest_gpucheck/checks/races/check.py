@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
-from pytest_gpucheck.api.check import Check, Phase, Test
+from pytest_gpucheck.api.check import USED_GPU, Check, Phase, Test
 from pytest_gpucheck.api.findings import Count, Result, Rule, Unchecked
 from pytest_gpucheck.api.wording import counted
 from pytest_gpucheck.checks.races.options import MARKED_ONLY, MARKER
@@ -29,6 +29,8 @@ class Races(Check):
     needs_device = True
     outside_pytest = True
     enforcing_marker = MARKER
+    confirms = True
+    counts_gpu_use = True
 
     _watcher: Watcher | None = None
 
@@ -47,6 +49,7 @@ class Races(Check):
 
     def stop(self) -> None:
         if self._watcher:
+            self._watcher.end()
             self._watcher.subscription.close()
         self._watcher = None
 
@@ -60,14 +63,14 @@ class Races(Check):
                 yield Unchecked(_NO_DEVICE)
             return
         try:
-            yield from self._watcher.results(test)
+            yield from self._watcher.results(test, phase)
         finally:
             streams = self._watcher.end() if phase == "teardown" else 0
         if streams:
-            yield Count("used the GPU")
+            yield Count(USED_GPU)
         if streams > 1:
             yield Count("used several streams")
 
     def summarize(self, counts: Mapping[str, int]) -> str:
-        on_gpu, several = counts.get("used the GPU", 0), counts.get("used several streams", 0)
+        on_gpu, several = counts.get(USED_GPU, 0), counts.get("used several streams", 0)
         return f"{counted(on_gpu, 'test')} used the GPU, {several} of them several streams"

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from pytest_gpucheck.api.findings import Location
 from pytest_gpucheck.api.sources import Sources
+from pytest_gpucheck.checks.races.variables import Variables
 from pytest_gpucheck.device.events import ENGINE_THREAD, HOST, WRITE, Event
 
 if TYPE_CHECKING:
     from pytest_gpucheck.device.tap import Tap
-
-_ASSIGNS_STREAM = re.compile(r"([\w.]+)\s*(?::[^=]+)?=\s*[\w.]*Stream\([^()]*\)\s*(#.*)?")
 
 
 def verb(access: Event) -> str:
@@ -27,6 +25,7 @@ class Names:
         self.tap = tap
         self._sources = sources
         self.simulated = simulated
+        self.variables = Variables(sources.root)
         self.streams = {stream: tap.stream(stream) for stream in range(1, tap.stream_count())}
         # Numbered within the test, so that a report does not depend on which tests ran before.
         self._numbered = sorted(
@@ -61,13 +60,27 @@ class Names:
         made = self.line(self.streams[stream].site)
         return f"{self.stream(stream)} ({f'created at {made}' if made else 'internal to torch'})"
 
-    def expression(self, stream: int, at: Location, *, is_current: bool = False) -> str:
-        """Python for the stream that would work at that line, or a placeholder."""
-        info = self.streams[stream]
-        made = self.line(info.site) if info.handle else None
-        match = _ASSIGNS_STREAM.fullmatch(made.source) if made and made.path == at.path else None
-        if made and match and (made.function in (at.function, "<module>") or match[1].startswith("self.")):
-            return match[1]
+    def variable(self, access: Event, at: Location) -> str:
+        """The user's name for the access's stream that would work at that line, or ""."""
+        info, candidates = self.streams[access.stream], []
+        if made := self.line(info.site) if info.handle else None:
+            siblings = sorted(one.created for one in self.streams.values() if self.line(one.site) == made)
+            candidates.append(
+                (self.variables.assigned(made, siblings.index(info.created), len(siblings)), made)
+            )
+        # Of the blocks around the access, only the innermost names its stream.
+        entered = ((self.variables.entered(frame), frame) for frame in self.stack(access.site)[:1])
+        if info.handle and info.created and access.thread != ENGINE_THREAD:
+            candidates += entered
+        return next(
+            (name for name, home in candidates if name and self.variables.is_visible(name, home, at)), ""
+        )
+
+    def expression(self, access: Event, at: Location, *, is_current: bool = False) -> str:
+        """Python for the access's stream that would work at that line, or a placeholder."""
+        stream, info = access.stream, self.streams[access.stream]
+        if name := self.variable(access, at):
+            return name
         device = "" if self._one_device and info.device == 0 else info.device
         if is_current:
             return f"torch.cuda.current_stream({device})"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from pytest_gpucheck.api.findings import Evidence, Finding, Location
@@ -13,7 +15,19 @@ from pytest_gpucheck.device.events import READ_SOME, UNSEEN, UNSEEN_READ, WRITE_
 from pytest_gpucheck.device.footprints import Shape
 
 
-def finding(race: Race, names: Names, test_location: Location) -> Finding:
+def findings(races: Iterable[Race], names: Names, test_location: Location) -> Iterator[Finding]:
+    """Where no wait fell short, one before a stream's first use of a write serves its later uses too."""
+    firsts: dict[tuple[str, int, int], Finding] = {}
+    for race in sorted(races, key=lambda race: race.later.tick):
+        one = _finding(race, names, test_location)
+        if not (one.fix_at or race.free):
+            first = firsts.setdefault((race.rule, race.earlier.tick, race.later.stream), one)
+            if first.location != one.location and first.related == one.related:
+                one = replace(one, fix=first.fix, fix_at=first.location)
+        yield one
+
+
+def _finding(race: Race, names: Names, test_location: Location) -> Finding:
     earlier, later = race.earlier, race.later
     blamed = race.free if race.free and race.rule == "reuse-race" else later
     # A free can come from a thread with no Python frames, or after the test function has returned.
@@ -31,16 +45,18 @@ def finding(race: Race, names: Names, test_location: Location) -> Finding:
     details = {"earlier": _plain(earlier, names), "timeline": timeline(race, names)}
     if race.rule != "reuse-race":
         details["later"] = _plain(later, names)
+    fix, fix_at = advice.fix(race, names, at)
     return Finding(
         race.rule,
         message,
         at,
         _evidence(race, names),
         advice.why(race, names),
-        advice.fix(race, names, at),
+        fix,
         names.line(earlier.site),
         race.count,
         details,
+        fix_at=fix_at if fix_at != at else None,
     )
 
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterator
 
-from pytest_gpucheck.api.check import Check, Test
+from pytest_gpucheck.api.check import Check, Phase, Test
 from pytest_gpucheck.api.findings import Finding, Unchecked
 from pytest_gpucheck.checks.races import report
 from pytest_gpucheck.checks.races.analysis import Analysis
 from pytest_gpucheck.checks.races.captures import Recording
 from pytest_gpucheck.checks.races.names import Names
 from pytest_gpucheck.checks.races.options import WATCH_NUMPY
+from pytest_gpucheck.checks.races.witness import SecondRun
 from pytest_gpucheck.device.feed import subscribe
 from pytest_gpucheck.device.graphs import Graph
 from pytest_gpucheck.device.observer import Observer
@@ -25,16 +26,25 @@ class Watcher(Observer):
         self._tap = self.subscription.tap
         self._analysis = Analysis(self._tap)
         self._graphs: weakref.WeakKeyDictionary[Graph, Recording] = weakref.WeakKeyDictionary()
+        self._second_run: SecondRun | None = None
 
     def begin(self) -> None:
+        self.end()
         self._analysis = Analysis(self._tap)
+        if self._run.confirming is not None:
+            self._second_run = SecondRun(self._tap, self._run.sources, self._run.confirming)
 
     def end(self) -> int:
         """Returns how many streams the test used."""
+        if second_run := self._second_run:
+            self._second_run = None
+            second_run.hold.close()
         return self._analysis.stream_count
 
     def rows(self, batch: bytes) -> None:
         self._analysis.consume(batch)
+        if self._second_run:
+            self._second_run.hold.rows(batch)
 
     def layouts_in_use(self) -> Iterator[int]:
         yield from self._analysis.layouts_in_use()
@@ -53,7 +63,13 @@ class Watcher(Observer):
         else:
             self._analysis.note("a CUDA graph was replayed whose capture no checked test had seen")
 
-    def results(self, test: Test) -> Iterator[Finding | Unchecked]:
+    def results(self, test: Test, phase: Phase) -> Iterator[Finding | Unchecked]:
+        if not self._second_run:
+            return self._results(test)
+        findings = [result for result in self._results(test) if isinstance(result, Finding)]
+        return self._second_run.results(findings, is_last=phase == "teardown")
+
+    def _results(self, test: Test) -> Iterator[Finding | Unchecked]:
         analysis = self._analysis
         with self._tap.drained():
             races, doubts, problems = analysis.take_results()
@@ -61,5 +77,5 @@ class Watcher(Observer):
         if races or doubts:
             simulated = self._run.device == "sim"
             names = Names(self._tap, self._run.sources, analysis.streams, analysis.began, simulated)
-            yield from (report.finding(race, names, test.location) for race in races)
+            yield from report.findings(races, names, test.location)
             yield from (Unchecked(report.reason(doubt, names)) for doubt in doubts)

@@ -16,7 +16,7 @@ from pytest_gpucheck.device import gaps
 from pytest_gpucheck.device.feed import feed
 from pytest_gpucheck.device.kernel_events import Argument, Cause, Triple
 from pytest_gpucheck.device.observer import Observer
-from pytest_gpucheck.device.simulator import kernel_reports, shadow
+from pytest_gpucheck.device.simulator import holding, kernel_reports, shadow
 from pytest_gpucheck.device.simulator.kernel_memory import (
     UNDEFINED_BYTES,
     Snapshots,
@@ -91,12 +91,15 @@ def launch(
     if (current := native.current_stream(device)) != stream:
         C._cuda_setStream(stream, device)
     try:
+        if holding.current and _recording.outcomes is not None:  # Its caller will look at the memory.
+            with holding.current.entered() as schedule:
+                schedule.finish_stream((device, stream))
         if _recording.rehearsal is not None:
             outcome = _run(request, find_among({}, _recording.rehearsal.keep), finds_races=True)
         elif native.is_capturing():
             outcome = _capture(request, tensors or {})
         else:
-            outcome = _run_and_report(request, find, tensors or {})
+            outcome = _queue(request, find, tensors or {})
     finally:
         if current != stream:
             C._cuda_setStream(current, device)
@@ -131,12 +134,28 @@ def _capture(request: Launch, tensors: Tensors) -> Outcome:
             native.capture_bytes(found.start, found.size)
 
     finder = find_among(known)
-    native.capture_call(lambda: _run_and_report(request, finder, None), [])
+    native.capture_call(lambda: _queue(request, finder, None), [])
     outcome = _run(request, find_among({}, keep), finds_races=False)
     feed.attempt(kernel_reports.tell_accesses, request, outcome, tensors)
     if outcome.status is Status.UNSUPPORTED:
         _raise_for(request, outcome)
     return outcome
+
+
+def _queue(request: Launch, finder: Any, tensors: Tensors | None) -> Outcome:
+    __tracebackhide__ = True
+    if not holding.current or _recording.outcomes is not None:
+        return _run_and_report(request, finder, tensors)
+    from pytest_gpucheck.device.simulator.holding import launches
+
+    def run_again(finder: Any) -> None:
+        if (outcome := _run(request, finder, finds_races=False)).status is not Status.DONE:
+            _raise_for(request, outcome)
+        _raise_for_faults(outcome)
+
+    return launches.launch(
+        holding.current, request, finder, lambda finder: _run_and_report(request, finder, tensors), run_again
+    )
 
 
 def _run_and_report(request: Launch, finder: Any, tensors: Tensors | None) -> Outcome:

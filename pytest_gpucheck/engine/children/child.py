@@ -25,7 +25,7 @@ from pytest_gpucheck.engine.engine import Engine
 from pytest_gpucheck.instrument import collector, exits
 from pytest_gpucheck.instrument.imports import ImportWatcher
 from pytest_gpucheck.instrument.patches import Patches
-from pytest_gpucheck.settings.settings import CHECKS, DEVICE, ENABLED
+from pytest_gpucheck.settings.settings import CHECKS, CONFIRM, DEVICE, ENABLED
 
 _POLL_MILLISECONDS = 200  # Findings older than this survive a crash.
 _EXIT_SECONDS = 15  # The most that our last analysis may add to `os._exit`.
@@ -209,8 +209,13 @@ class Child:
             chosen = {ENABLED.key: True, DEVICE.key: plan.device, CHECKS.key: [cls.name for cls in classes]}
             values, shared = {**plan.values, **chosen}, self._folder / journal.SHARED
             engine = Engine(Run(Path(plan.root), values, shared_folder=shared, in_child=True))
+            engine.run.confirming = plan.confirming
             engine.add(classes)
             _open_device(engine.run, plan)
+            if self._is_script and engine.run[CONFIRM] and plan.device == "sim":
+                from pytest_gpucheck.engine import randomness
+
+                randomness.same_in_each_run(self._folder / "randomness.json")
             engine.begin_test(self._test)
             self._engine = engine
             watch_forks(engine.active)

@@ -36,6 +36,7 @@ class Plan:
     checks: list[str]  # "module:class"
     pid: int  # Of the process that made the plan.
     script: str = ""  # If that process is `gpucheck run`: what the report calls its own child.
+    confirming: list[str] | None = None  # As in `Run`.
 
     def write(self, folder: Path) -> None:
         write_atomically(folder / "plan.json", json.dumps(asdict(self)))

@@ -36,6 +36,7 @@ class Children:
         self._resources = contextlib.ExitStack()
         self._folder: Path | None = None
         self._planned: list[Check] = []
+        self._confirming: list[str] | None = None  # As planned.
         self._readers: dict[str, journal.Reader] = {}
         self._problem = ""
         self._test: Test | None = None  # The latest.
@@ -92,10 +93,11 @@ class Children:
             if check.outside_pytest and (check.selected or check in engine.active)
         ]
         needs_plan = not self._folder and run.device == "sim"  # Even with no check, a child needs the GPUs.
-        if os.getpid() != self._pid or (wanted == self._planned and not needs_plan):
+        is_planned = (wanted, run.confirming) == (self._planned, self._confirming)
+        if os.getpid() != self._pid or (is_planned and not needs_plan):
             return
         classes = [f"{type(check).__module__}:{type(check).__name__}" for check in wanted]
-        self._planned = wanted
+        self._planned, self._confirming = wanted, run.confirming
         child.watch_forks(wanted)
         try:
             if not self._folder:
@@ -105,9 +107,9 @@ class Children:
                 run.shared_folder.mkdir()
                 self._resources.callback(shutil.rmtree, self._folder, ignore_errors=True)
                 self._resources.enter_context(child.descendants_report_to(self._folder))
-            journal.Plan(str(run.root), dict(run.values), run.device, classes, self._pid, self._script).write(
-                self._folder
-            )
+            journal.Plan(
+                str(run.root), dict(run.values), run.device, classes, self._pid, self._script, run.confirming
+            ).write(self._folder)
         except OSError as error:
             self._problem = f"child processes cannot report, for want of a temporary folder: {error}"
 

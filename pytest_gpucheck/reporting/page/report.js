@@ -13,3 +13,11 @@ if (filter) {
     document.getElementById("no-match").hidden = findings.some(({ element }) => !element.hidden);
   });
 }
+for (const button of document.querySelectorAll("[data-opens]")) {
+  button.addEventListener("click", () => {
+    const finding = document.getElementById(button.dataset.opens);
+    finding.hidden = false;
+    finding.open = true;
+    finding.scrollIntoView();
+  });
+}

@@ -140,8 +140,8 @@ def test_reuse_race_in_full(outcome):
 
           Why: freed memory goes straight back to the default stream, which has not waited for stream 1 since.
                record_stream names stream 2, not stream 1.
-          Fix: before test_it.py:19, call record_stream(<stream 1>) on the tensor,
-               or keep the tensor alive until after torch.cuda.default_stream().wait_stream(<stream 1>)
+          Fix: before test_it.py:19, call record_stream(side) on the tensor,
+               or keep the tensor alive until after torch.cuda.default_stream().wait_stream(side)
     """
     assert textwrap.dedent(expected) in outcome.output
 
@@ -150,7 +150,7 @@ def test_host_race_names_the_device_that_was_not_waited_for(outcome):
     (finding,) = outcome.findings("test_host")
     assert finding["evidence"][0]["title"] == "Read by tolist() (argument self) on the host"
     assert finding["why"].endswith("The host's wait at test_it.py:24 covers only cuda:0.")
-    assert finding["fix"].startswith("before test_it.py:25, add torch.cuda.default_stream(1).synchronize()")
+    assert finding["fix"].startswith("at test_it.py:24, wait for cuda:1 too: add torch.cuda.synchronize(1)")
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from pytest_gpucheck.device.simulator.distributed import host
+from pytest_gpucheck.device.simulator.distributed import held, host
 from pytest_gpucheck.device.simulator.distributed.lanes import Lane
 from pytest_gpucheck.device.simulator.distributed.transport import Transfer
 from pytest_gpucheck.device.simulator.library import native
@@ -35,6 +35,7 @@ def queue(
     latest: list[Transfer] = []
 
     def start() -> None:
+        held.before_transfer(lane)
         latest[:] = [lane.queue(lambda: begin(*same_arguments), same_uses, same_writes)]
 
     with cuda.stream(stream):

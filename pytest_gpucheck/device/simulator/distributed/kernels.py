@@ -18,7 +18,7 @@ from pytest_gpucheck.device.distributed.events import Issued
 from pytest_gpucheck.device.feed import feed
 from pytest_gpucheck.device.gaps import NotSimulated
 from pytest_gpucheck.device.observer import Observer
-from pytest_gpucheck.device.simulator.distributed import captured, collectives, host, lanes, refusals
+from pytest_gpucheck.device.simulator.distributed import captured, collectives, held, host, lanes, refusals
 from pytest_gpucheck.device.simulator.distributed.backend import ProcessGroupNCCL, group_around
 from pytest_gpucheck.device.simulator.distributed.bindings import c10d
 from pytest_gpucheck.device.simulator.distributed.lanes import Lane, Work
@@ -75,7 +75,13 @@ def _on_nccl(call: Call, backend: ProcessGroupNCCL) -> Work:
             lane.follow_caller()
         stream = lane.stream if is_async else current
         transfer = captured.queue(lane, stream, begin, values, call.tensors, call.outputs)
+    elif peer is None and call.name != "barrier" and held.is_concerned():
+        if is_async:
+            lane.follow_caller()
+        stream = lane.stream if is_async else current
+        transfer = held.queue(call.name, lane, stream, begin, values, call.tensors, call.outputs)
     else:
+        held.before_transfer(lane)
         transfer = lane.queue(lambda: begin(*values), call.tensors, call.outputs)
         if is_async:  # Only now, since a call that is refused queues nothing.
             lane.follow_caller()
@@ -105,6 +111,7 @@ def _on_gloo(call: Call, backend: Any, operator: Any) -> Work:
     refusals.check_for_gloo(call.name)
     lane = Lane(call.device, priority=-1)
     lane.follow_caller()
+    held.before_transfer(lane)
     downloaded = lane.stream.record_event()
 
     def begin() -> Transfer:

@@ -59,6 +59,8 @@ struct KernelCall {
   const Stack& results;    // Filled by `run`, in device memory. In a replay, CPU tensors over those bytes.
   // Runs the CPU's kernel, with this call's random numbers, on other CPU arguments, and leaves its results there.
   function_ref<void(Stack&)> run_on;
+  function_ref<std::function<void(Stack&)>()> detached;  // Makes a `run_on` that outlives the call.
+  bool waits = false;                                    // The host waits for its stream afterwards.
 };
 
 // It must call `run` once, and let its exceptions pass. Hold an InsideKernel while using torch's operators.

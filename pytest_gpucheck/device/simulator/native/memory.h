@@ -61,7 +61,9 @@ class DeviceMemory final : public DeviceAllocator {
   // Told of each block while memory history is recorded.
   std::atomic<void (*)(const Block&, bool allocated)> historian = nullptr;
 
-  DataPtr allocate(size_t bytes) override {
+  DataPtr allocate(size_t bytes) override { return holding::is_on && bytes ? holding::allocate(bytes) : allocate_best_fit(bytes); }
+
+  DataPtr allocate_best_fit(size_t bytes) {
     Stream stream = current_stream();
     has_context[stream.device_index()].store(true, std::memory_order_relaxed);
     if (bytes == 0) return DataPtr(nullptr, stream.device());
@@ -161,6 +163,14 @@ class DeviceMemory final : public DeviceAllocator {
     std::lock_guard lock(state_mutex);
     auto route = std::ranges::find(routes_, pool, &Route::first);
     if (route != routes_.end()) routes_.erase(route);
+  }
+  bool is_routing() {
+    std::lock_guard lock(state_mutex);
+    return !routes_.empty();
+  }
+  void reclaim_parked() {
+    std::lock_guard lock(state_mutex);
+    awaiting_.merge(parked_);
   }
   int add_pool_users(PoolId pool, int change) {
     std::lock_guard lock(state_mutex);
@@ -322,9 +332,10 @@ class DeviceMemory final : public DeviceAllocator {
     self.count_allocated(*block, -1);
     if (block->recorded.empty()) return self.reclaim(block);
     double done_at = 0;
+    bool is_held = holding::is_on && std::ranges::any_of(block->recorded, holding::is_behind);
     for (Stream stream : std::exchange(block->recorded, {})) done_at = std::max(done_at, streams.state(stream).busy_until);
     block->state = Block::kAwaitingStreams;
-    self.awaiting_.emplace(done_at, block);
+    (is_held ? self.parked_ : self.awaiting_).emplace(done_at, block);
   }
 
   void reclaim_awaiting(double now) {
@@ -355,6 +366,7 @@ class DeviceMemory final : public DeviceAllocator {
 
   std::map<std::tuple<DeviceIndex, StreamId, PoolId, bool>, FreeBlocks> free_;
   std::multimap<double, Block*> awaiting_;  // Freed after record_stream, by the time their streams are done.
+  std::multimap<double, Block*> parked_;    // The same, while their streams have work that is held back.
   std::list<Route> routes_;
   std::map<PoolId, int> pool_users_;
   Stats stats_[kMaxDevices];

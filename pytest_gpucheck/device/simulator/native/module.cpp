@@ -32,6 +32,7 @@ void resize_storage(uintptr_t address, size_t bytes) {
   auto* storage = (StorageImpl*)address;
   TORCH_CHECK(storage->resizable(), "Trying to resize storage that is not resizable");
   OnDevice selected(storage->device().index());
+  if (holding::is_on && bytes && storage->data()) holding::finish(current_stream());
   shadow::Resizing resizing(*storage);
   DataPtr resized = device_memory.allocate(bytes);
   if (resized && storage->data()) memcpy(resized.get(), storage->data(), std::min(bytes, storage->nbytes()));

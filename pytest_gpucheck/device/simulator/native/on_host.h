@@ -3,6 +3,7 @@
 #pragma once
 #include <ATen/CPUGeneratorImpl.h>
 
+#include "origins.h"
 #include "pinned.h"
 #include "quirks.h"
 #include "rules.h"
@@ -22,7 +23,9 @@ struct LimitedCpuAllocator final : Allocator {
       std::lock_guard lock(state_mutex);
       device_memory.require_host_room(bytes);
     }
-    return original->allocate(bytes);
+    DataPtr memory = original->allocate(bytes);
+    origins::allocated_on_host(memory.get());
+    return memory;
   }
   bool is_simple_data_ptr(const DataPtr& pointer) const override { return original->is_simple_data_ptr(pointer); }
   DeleterFnPtr raw_deleter() const override { return original->raw_deleter(); }
@@ -49,6 +52,13 @@ struct Launch {
     InsideKernel inside;
     if (seed) call[generator_index] = at::detail::createCPUGenerator(*seed);
     rules.run(op, kernel, &call);
+  }
+
+  // An operator's rules last as long as its kernel, which is for ever.
+  std::function<void(Stack&)> detached() const {
+    return [op = op, kernel = kernel, &rules = rules, index = generator_index, seed = seed](Stack& call) {
+      Launch{op, kernel, rules, index, seed}(call);
+    };
   }
 };
 
@@ -102,7 +112,8 @@ class OnHost : public OperatorKernel {
     };
     if (auto* watchers = kernel_watchers.load()) {
       auto phase = view.graph ? KernelCall::kCapture : KernelCall::kEager;
-      run_watched(*watchers, {op, op.schema(), stream, phase, arguments, Stack(call), call, launch}, run);
+      auto detached = [&] { return launch.detached(); };
+      run_watched(*watchers, {op, op.schema(), stream, phase, arguments, Stack(call), call, launch, detached, waits}, run);
     } else {
       run();
     }
@@ -131,11 +142,16 @@ class OnHost : public OperatorKernel {
       if (arguments[i].isDevice() && arguments[i].toDevice().is_cuda()) device = gpu(arguments[i].toDevice().index());
     }
     TORCH_CHECK(device, "Expected a 'cpu' device type for generator but found 'cuda'");
-    if (check_devices_) check_devices_(arguments);
-    else if (stray) require_same_device(*device, *stray, op.schema().name());
-    for (size_t i = 0; has_cpu_scalar && i < written_.size(); i++)
-      if (arguments[i].isTensor() && arguments[i].toTensor().defined() && arguments[i].toTensor().is_cpu())
-        rules_.check_cpu_scalar(op.schema().arguments()[i], arguments[i].toTensor(), *device);
+    try {
+      if (check_devices_) check_devices_(arguments);
+      else if (stray) require_same_device(*device, *stray, op.schema().name());
+      for (size_t i = 0; has_cpu_scalar && i < written_.size(); i++)
+        if (arguments[i].isTensor() && arguments[i].toTensor().defined() && arguments[i].toTensor().is_cpu())
+          rules_.check_cpu_scalar(op.schema().arguments()[i], arguments[i].toTensor(), *device);
+    } catch (const Error& error) {
+      origins::refused(op.schema(), arguments, error.what_without_backtrace());
+      throw;
+    }
     return *device;
   }
 
@@ -197,7 +213,8 @@ class OnHost : public OperatorKernel {
       };
       auto* watchers = kernel_watchers.load();
       if (!watchers) return run();
-      run_watched(*watchers, {op, op.schema(), current_stream(), KernelCall::kReplay, inputs, inputs, outputs, launch}, run);
+      auto detached = [&] { return launch.detached(); };
+      run_watched(*watchers, {op, op.schema(), current_stream(), KernelCall::kReplay, inputs, inputs, outputs, launch, detached}, run);
     };
   }
 

@@ -6,7 +6,8 @@
 #include <cstring>
 #include <map>
 
-#include "errors.h"
+#include "holding.h"
+#include "origins.h"
 
 namespace simulator {
 
@@ -15,6 +16,8 @@ class PinnedMemory final : public at::HostAllocator {
   DataPtr allocate(size_t bytes) override {
     if (bytes == 0) return DataPtr(nullptr, nullptr, &release, kCPU);
     void* start = alloc_cpu(bytes);
+    origins::allocated_on_host(start);
+    if (holding::is_on) memset(start, holding::kUnwritten, std::min(bytes, holding::kMostUnwritten));
     std::lock_guard lock(state_mutex);
     ranges_[(const char*)start] = bytes;
     owned_[start].reset(start, free_cpu);

@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "devices.h"
+#include "holding.h"
 
 namespace simulator {
 
@@ -58,9 +59,13 @@ class Streams {
 
   bool query(Stream stream) {
     check_context();
-    std::lock_guard lock(state_mutex);
-    refuse_during(state(stream).capture);
-    return state(stream).busy_until <= now();
+    {
+      std::lock_guard lock(state_mutex);
+      refuse_during(state(stream).capture);
+      if (state(stream).busy_until > now()) return false;
+    }
+    if (holding::is_on) holding::finish(stream);
+    return true;
   }
 
   void synchronize(Stream stream) {
@@ -73,6 +78,7 @@ class Streams {
       skip_to(state(stream).busy_until);
     }
     trace(stream.device_index(), &Trace::trace_gpu_stream_synchronization, stream.id());
+    if (holding::is_on) holding::finish(stream);
   }
 
   void synchronize(Device device) {
@@ -86,6 +92,7 @@ class Streams {
       }
     }
     trace(device.index(), &Trace::trace_gpu_device_synchronization);
+    if (holding::is_on) holding::finish(device);
   }
 
   Event* create_event(DeviceIndex device) {
@@ -111,6 +118,7 @@ class Streams {
       if (own.capture) event.seen = own.capture->seen[stream];
     }
     trace(stream.device_index(), &Trace::trace_gpu_event_record, &event, stream.id());
+    if (holding::is_on) holding::recorded(&event, stream);
   }
 
   void mark_external(Event& event) {
@@ -139,13 +147,18 @@ class Streams {
       }
     }
     trace(stream.device_index(), &Trace::trace_gpu_event_wait, &event, stream.id());
+    if (holding::is_on) holding::waited(&event, stream);
   }
 
   bool query(Event& event) {
     check_context();
-    std::lock_guard lock(state_mutex);
-    refuse_captured(event);
-    return event.done_at <= now();
+    {
+      std::lock_guard lock(state_mutex);
+      refuse_captured(event);
+      if (event.done_at > now()) return false;
+    }
+    if (holding::is_on) holding::finish(&event);
+    return true;
   }
 
   void synchronize(Event& event) {
@@ -156,6 +169,7 @@ class Streams {
       skip_to(event.done_at);
     }
     trace(event.device, &Trace::trace_gpu_event_synchronization, &event);
+    if (holding::is_on) holding::finish(&event);
   }
 
   // What torch does around a copy between two devices.

@@ -1,0 +1,50 @@
+"""Rewrites the failures that the terminal is about to show, with what only the end of the run knows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import pytest
+
+from pytest_gpucheck.api.findings import Finding
+from pytest_gpucheck.in_pytest.runner import failing, results_of
+from pytest_gpucheck.policy.results import merged, strongest
+from pytest_gpucheck.reporting.text import render_all
+
+
+class Failures:
+    """JUnit's entries are written by then, so each of those stays whole."""
+
+    def __init__(self, has_witnesses: bool) -> None:
+        self._has_witnesses = has_witnesses
+        self._reports: list[tuple[pytest.TestReport, list[Finding]]] = []
+
+    def add(self, report: pytest.TestReport) -> None:
+        errors = merged(failing(results_of(report))) if report.failed else []
+        if errors and (self._has_witnesses or any(error.fix_at for error in errors)):
+            self._reports.append((report, errors))
+
+    def rewrite(self, findings: Iterable[Finding]) -> None:
+        """Each finding gains its witness, and a bug that one fix mends is told in full only once."""
+        witnesses = {(finding.nodeid, finding.cause): finding.witness for finding in findings}
+        reports = [
+            (
+                report,
+                render_all(errors),
+                [replace(e, witness=witnesses.get((e.nodeid, e.cause))) for e in errors],
+            )
+            for report, errors in self._reports
+        ]
+        shown_in: dict[tuple[str, ...], Finding] = {}
+        for error in (error for _, _, errors in reports for error in errors if error.fix_at):
+            shown_in[error.bug] = strongest([shown_in.get(error.bug, error), error])
+        for report, old, errors in reports:
+            _replace(report, old, render_all(errors, {bug: one.nodeid for bug, one in shown_in.items()}))
+
+
+def _replace(report: pytest.TestReport, old: str, new: str) -> None:
+    if isinstance(report.longrepr, str):
+        report.longrepr = report.longrepr.replace(old, new)
+    elif sections := getattr(report.longrepr, "sections", None):
+        sections[:] = [(name, text.replace(old, new), *rest) for name, text, *rest in sections]
