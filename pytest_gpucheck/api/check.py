@@ -149,6 +149,9 @@ class Check:
         """A phrase for the summary, from the totals of the counts that this check yielded."""
         return ""
 
+    def build(self) -> None:
+        """Compiles its native parts, for `gpucheck build`."""
+
     def probes(self) -> Iterable[Probe]:
         """Its lines in `gpucheck doctor`, where `start` has not been called."""
         return ()

@@ -77,6 +77,11 @@ class Context(Check):
             notes[_SHOWN_NOTES:] = [f"and {len(notes) - _SHOWN_NOTES} more"]
         return "; ".join(notes)
 
+    def build(self) -> None:
+        from pytest_gpucheck.checks.context import extension
+
+        extension.load("listen")
+
     def probes(self) -> Iterator[Probe]:
         yield Probe("the listener hears a change of torch's settings", _try_listener)
 

@@ -158,6 +158,11 @@ class Numerics(Check):
             ]
         return "; ".join(phrases)
 
+    def build(self) -> None:
+        from pytest_gpucheck.checks.numerics.births import native
+
+        native.module()
+
     def probes(self) -> Iterator[Probe]:
         def try_screen() -> None:
             import_torch()
