@@ -9,8 +9,8 @@ import re
 from pytest_gpucheck.api.findings import Location
 from pytest_gpucheck.api.sources import Sources, origin_of
 from pytest_gpucheck.device.inline_sources import as_written
-from pytest_gpucheck.device.kernel_events import Hazard, SourceLine, Step
-from pytest_gpucheck.device.kernel_names import short_name
+from pytest_gpucheck.device.kernel_events import Cause, Hazard, SourceLine, Step
+from pytest_gpucheck.device.kernel_names import qualified_name, short_name
 
 # The headers of the toolkit, torch and the system, wherever the binary was built.
 _LIBRARY_HEADER = re.compile(
@@ -26,6 +26,18 @@ def _users_lines(step: Step | None) -> list[SourceLine]:
     lines = (SourceLine(os.path.normpath(path), line) for path, line in (step.lines if step else ()) if line)
     own = (one for one in lines if origin_of(one.path) == "user" and not _LIBRARY_HEADER.search(one.path))
     return list(dict.fromkeys(own))
+
+
+def is_nvidias_own(hazard: Hazard) -> bool:
+    """CUB's and Thrust's kernels pass flags between blocks with plain accesses, and load whole tiles.
+
+    A functor of the user's that runs inside one is still judged, and so are all bounds.
+    """
+    return (
+        hazard.cause in (Cause.RACE, Cause.UNWRITTEN_SHARED, Cause.ABSENT_LANE)
+        and not {"cub", "thrust"}.isdisjoint(qualified_name(hazard.kernel).split("::")[:-1])
+        and not (_users_lines(hazard.access) or _users_lines(hazard.other))
+    )
 
 
 def stack(step: Step | None, kernel: str, sources: Sources) -> tuple[Location, ...]:

@@ -56,7 +56,7 @@ def _with_its_tensor(hazard: Hazard) -> Hazard:
         return hazard
     if not (tensor := tensors.tensor_in(memory, hazard.pointer)):
         return hazard
-    return replace(hazard, argument=tensor, index=tensors.index_of(tensor, memory.address + hazard.offset))
+    return replace(hazard, argument=tensor, index=tensor.index_at(memory.address + hazard.offset))
 
 
 def _name(hazard: Hazard) -> str:

@@ -37,12 +37,3 @@ def tensor_in(memory: Memory, pointer: int | None) -> Argument | None:
         if starting := [view for view in views if view.address == start]:
             return max(starting, key=lambda view: (torch.Size(view.shape).numel(), len(view.shape)))
     return None
-
-
-def index_of(tensor: Argument, address: int) -> tuple[int, ...] | None:
-    """An address outside the tensor shows in its outermost axis. None if it lies between elements."""
-    rest, index = (address - tensor.address) // tensor.item_size, [0] * len(tensor.shape)
-    axes = sorted(range(len(index)), key=lambda axis: (-tensor.strides[axis], tensor.shape[axis] == 1))
-    for axis in filter(tensor.strides.__getitem__, axes):
-        index[axis], rest = divmod(rest, tensor.strides[axis])
-    return None if rest else tuple(index)

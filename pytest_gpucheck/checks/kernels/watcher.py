@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from pytest_gpucheck.api.check import Check, Test
 from pytest_gpucheck.api.findings import Count, Finding, Result
-from pytest_gpucheck.checks.kernels import report
+from pytest_gpucheck.checks.kernels import places, report
 from pytest_gpucheck.checks.kernels.check import LAUNCHES
 from pytest_gpucheck.device.feed import subscribe
 from pytest_gpucheck.device.kernel_events import Hazard
@@ -28,7 +28,7 @@ class Watcher(Observer):
         self._launches += 1
 
     def hazard(self, hazard: Hazard) -> None:
-        if hazard.rule not in self._rules:
+        if hazard.rule not in self._rules or places.is_nvidias_own(hazard):
             return
         launch = self._sources.user_stack() or (self.test.location,)
         lines = [step.lines if step else None for step in (hazard.access, hazard.other)]

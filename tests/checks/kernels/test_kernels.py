@@ -10,8 +10,10 @@ from harness import DEVICES, labelled_tests, run_pytest
 from pytest_gpucheck.api.check import Run
 from pytest_gpucheck.api.findings import Finding
 from pytest_gpucheck.api.probes import Skipped
+from pytest_gpucheck.checks.kernels import places
 from pytest_gpucheck.checks.kernels.check import Kernels
 from pytest_gpucheck.device import toolkit
+from pytest_gpucheck.device.kernel_events import Cause, Hazard, SourceLine, Step
 from pytest_gpucheck.reporting.text import render
 
 CASES = Path(__file__).with_name("cases")
@@ -116,6 +118,20 @@ def test_real_gpu_says_that_the_rules_did_not_run(tmp_path):
     [line] = [line for line in run.output.splitlines() if line.startswith("kernels: ")]
     assert "did not run" in line and "--gpucheck-device=sim" in line
     assert "0 tests checked" in run.output
+
+
+@pytest.mark.parametrize(
+    ("kernel", "path", "cause", "is_left_out"),
+    [
+        ("_ZN3cub4sortEPi", "/opt/cuda-13.0/include/cccl/cub/agent.cuh", Cause.RACE, True),
+        ("_ZN3cub4sortEPi", "/project/functor.cu", Cause.RACE, False),
+        ("_ZN3cub4sortEPi", "/opt/cuda-13.0/include/cccl/cub/agent.cuh", Cause.OUTSIDE_MEMORY, False),
+        ("_Z3cubPi", "/opt/cuda-13.0/include/cccl/cub/agent.cuh", Cause.RACE, False),
+    ],
+)
+def test_only_races_wholly_inside_cub_are_left_out(kernel, path, cause, is_left_out):
+    step = Step("read", (SourceLine(path, 1),), (0, 0, 0), (0, 0, 0))
+    assert places.is_nvidias_own(Hazard(cause, kernel, False, 0, access=step, other=step)) == is_left_out
 
 
 def test_doctor_says_how_to_get_nvcc(tmp_path, monkeypatch):

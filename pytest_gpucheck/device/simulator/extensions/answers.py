@@ -10,9 +10,8 @@ from typing import TypeVar
 
 
 class Error(enum.IntEnum):
-    """CUDA's numbers, but for the first."""
+    """With CUDA's numbers."""
 
-    INTERRUPTED = -1
     SUCCESS = 0
     INVALID_VALUE = 1
     OUT_OF_MEMORY = 2

@@ -8,7 +8,6 @@ import functools
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -19,14 +18,6 @@ from pytest_gpucheck.device.simulator.extensions.elf import Library
 from pytest_gpucheck.instrument.build import build, torch_folder
 from pytest_gpucheck.instrument.dynamo import never_compiled
 
-_Python = ctypes.CFUNCTYPE(
-    ctypes.c_int,
-    ctypes.c_char_p,
-    ctypes.POINTER(ctypes.c_int64),
-    ctypes.c_int,
-    ctypes.c_void_p,
-    ctypes.c_size_t,
-)
 _every_caller_catches = True
 
 
@@ -44,7 +35,7 @@ def _allocator_slots() -> str:
     return f"#define SLOTS_BEFORE_RECORD_STREAM {before}\n#define SLOTS_AFTER_RECORD_STREAM {after}\n"
 
 
-def _outcome(function: Callable[..., Error | None], arguments: list[int]) -> tuple[Error, str]:
+def _outcome(function: Callable[..., Error | None], arguments: tuple[int, ...]) -> tuple[Error, str]:
     try:
         return function(*arguments) or Error.SUCCESS, ""
     except gaps.NotSimulated as gap:
@@ -59,27 +50,22 @@ def _outcome(function: Callable[..., Error | None], arguments: list[int]) -> tup
         )
         return Error.NOT_SUPPORTED, str(gaps.NotSimulated(fault))
     except KeyboardInterrupt:
-        return Error.INTERRUPTED, ""
+        raise
     except BaseException as error:  # Such as a timeout's. It cannot pass through the extension as it is.
         gaps.note(f"the rest of a kernel that was stopped by {error!r}")
-        return Error.LAUNCH_FAILURE, repr(error)
+        return Error.NOT_SUPPORTED, repr(error)
 
 
-def _answer(name: bytes, arguments: Any, count: int, text: int, room: int) -> int:
-    error, message = _outcome(ANSWERS[name.decode()], arguments[:count])
-    encoded = message.encode(errors="replace")[: room - 1] + b"\0"
-    ctypes.memmove(text, encoded, len(encoded))
-    return error
-
-
-_callback = _Python(never_compiled(_answer, callees=True))
+def _answer(name: str, arguments: tuple[int, ...]) -> tuple[int, bytes]:
+    error, text = _outcome(ANSWERS[name], arguments)
+    return error, text.encode(errors="replace")
 
 
 @functools.cache
-def _native() -> ctypes.CDLL:
+def _native() -> ctypes.PyDLL:
     path = build("bridge", Path(__file__).with_name("native"), {"allocator_slots.h": _allocator_slots()})
-    native = ctypes.CDLL(str(path))
-    native.bridge_connect(_callback)
+    native = ctypes.PyDLL(str(path))
+    native.bridge_connect(ctypes.py_object(never_compiled(_answer, callees=True)))
     gaps.add_source(calls.lasting_gaps)
     gaps.add_source(transfers.lasting_gaps)
     return native

@@ -154,7 +154,7 @@ def _bind(family: list[Library], flags: int) -> None:
 def _prepare(name: str, flags: int) -> None:
     family = _family(name)
     if any(map(_uses_cuda, family)) and not flags & os.RTLD_NOLOAD and not _is_loaded(str(family[0].path)):
-        with stand_ins.for_new_operators(has_kernels=any(map(_can_run, family))):
+        with stand_ins.for_new_operators(keeps_cuda_kernels=any(map(_can_run, family))):
             _bind(family, flags)
 
 

@@ -16,7 +16,7 @@ from pytest_gpucheck.device.simulator.operators import override
 from pytest_gpucheck.device.simulator.patching import C
 from pytest_gpucheck.instrument.dynamo import never_compiled
 
-_with_own_kernel: set[str] = set()  # Whatever its CUDA kernel now is, it stays.
+_settled: set[str] = set()  # Whatever its CUDA kernel now is, it stays.
 
 
 def rebuild_advice() -> str:
@@ -25,7 +25,7 @@ def rebuild_advice() -> str:
 
 
 def _stand_in(name: str, has_cuda_kernel: bool) -> None:
-    cause = "holds no PTX for this GPU" if has_cuda_kernel else "was built without one"
+    cause = "has no PTX for this GPU or a static cudart" if has_cuda_kernel else "was built without one"
     gap = (
         f"the CUDA kernel of {name}, since its library {cause}. Its CPU kernel ran instead. "
         f"{rebuild_advice()}"
@@ -41,20 +41,20 @@ def _stand_in(name: str, has_cuda_kernel: bool) -> None:
     override(name, kernel)
 
 
-def _adopt(names: Iterable[str], has_kernels: bool) -> None:
-    for name in set(names) - _with_own_kernel:
+def _adopt(names: Iterable[str], keeps_cuda_kernels: bool) -> None:
+    for name in set(names) - _settled:
         has_kernel = functools.partial(C._dispatch_has_kernel_for_dispatch_key, name)
-        if has_kernel("CPU") and not (has_kernels and has_kernel("CUDA")):
+        if has_kernel("CPU") and not (keeps_cuda_kernels and has_kernel("CUDA")):
             _stand_in(name, has_kernel("CUDA"))
-        _with_own_kernel.add(name)
+        _settled.add(name)
 
 
 @contextlib.contextmanager
-def for_new_operators(has_kernels: bool) -> Iterator[None]:
-    """Around the loading of a library. `has_kernels`: it holds CUDA kernels that we can run."""
+def for_new_operators(keeps_cuda_kernels: bool) -> Iterator[None]:
+    """Around the loading of a library. An operator with no CUDA kernel always gets its CPU one."""
     known = set(C._dispatch_get_all_op_names())
     yield
-    _adopt(set(C._dispatch_get_all_op_names()) - known, has_kernels)
+    _adopt(set(C._dispatch_get_all_op_names()) - known, keeps_cuda_kernels)
 
 
 def install() -> None:
@@ -62,7 +62,9 @@ def install() -> None:
 
     @functools.wraps(load)
     def load_library(ops: Any, path: Any) -> None:
-        with for_new_operators(has_kernels=False):  # Those of a library that uses CUDA are settled by then.
+        with for_new_operators(
+            keeps_cuda_kernels=True
+        ):  # Those of a library that uses CUDA are settled by then.
             load(ops, path)
 
     type(torch.ops).load_library = load_library  # type: ignore[method-assign, assignment]

@@ -27,7 +27,6 @@ using cudaStream_t = CUstream_st*;
 namespace bridge {
 
 enum Error {
-  kInterrupted = -1,
   kSuccess = 0,
   kInvalidValue = 1,
   kInvalidHandle = 400,

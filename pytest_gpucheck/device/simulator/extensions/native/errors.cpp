@@ -1,22 +1,19 @@
 // CUDA's last error, and the way into Python.
+#include <Python.h>
 #include <dlfcn.h>
 
 #include <atomic>
-#include <csignal>
 #include <cstring>
 #include <utility>
 
 #include "bridge.h"
 
-extern "C" int Py_IsInitialized();
-
 namespace bridge {
 namespace {
 
 constexpr size_t kLongestText = 2048;
-using Python = int (*)(const char* name, const int64_t* arguments, int count, char* text, size_t room);
 
-Python python = nullptr;
+PyObject* python = nullptr;  // Takes a name and a tuple of numbers, and returns an error and its text.
 std::atomic<bool> may_throw = true;
 thread_local int last_error = kSuccess, described_error = kSuccess;
 thread_local char description[kLongestText];
@@ -53,7 +50,7 @@ Known known(int error) {
 }
 
 // Destructors call these, where an exception would end the process.
-bool cleans_up(const char* name) { return strstr(name, "Destroy") || strstr(name, "Free") || strchr(name, '~'); }
+bool cleans_up(const char* name) { return strstr(name, "Destroy") || strcasestr(name, "free") || strchr(name, '~'); }
 
 }  // namespace
 
@@ -75,10 +72,23 @@ namespace {
 
 int call_quietly(const char* name, std::initializer_list<int64_t> arguments) {
   if (!Py_IsInitialized()) return kSuccess;
-  char text[kLongestText] = "";
-  int error = python(name, arguments.begin(), arguments.size(), text, sizeof text);
-  if (error == kInterrupted) return std::raise(SIGINT), kSuccess;  // Python raises it once the call is over.
-  return error ? fail(error, text) : kSuccess;
+  PyGILState_STATE gil = PyGILState_Ensure();
+  PyObject *type, *value, *traceback;
+  PyErr_Fetch(&type, &value, &traceback);  // Memory is freed while exceptions propagate.
+  PyObject* numbers = PyTuple_New(arguments.size());
+  for (size_t i = 0; i < arguments.size(); i++) PyTuple_SET_ITEM(numbers, i, PyLong_FromLongLong(arguments.begin()[i]));
+  int error = kNotSupported;
+  const char* text = "the call was interrupted";
+  PyObject* answer = PyObject_CallFunction(python, "sN", name, numbers);
+  if (answer) PyArg_ParseTuple(answer, "iy", &error, &text);
+  // It cannot pass through the extension, so Python raises it anew once the extension has returned.
+  if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) PyErr_SetInterrupt();
+  PyErr_Clear();
+  if (error) fail(error, text);
+  Py_XDECREF(answer);
+  PyErr_Restore(type, value, traceback);
+  PyGILState_Release(gil);
+  return error;
 }
 
 }  // namespace
@@ -92,7 +102,7 @@ int call_python(const char* name, std::initializer_list<int64_t> arguments) {
 
 extern "C" {
 
-EXPORT void bridge_connect(Python function) { python = function; }
+EXPORT void bridge_connect(PyObject* function) { python = Py_NewRef(function); }
 EXPORT void bridge_may_throw(bool value) { may_throw = value; }
 
 // The body of each function that an extension imports and the bridge lacks. A C++ function cannot return an error.

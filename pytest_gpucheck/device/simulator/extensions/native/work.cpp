@@ -131,11 +131,13 @@ CUDART cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, const void* st
 }
 ALSO_NAMED(cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags, cudaOccupancyMaxActiveBlocksPerMultiprocessor)
 
-// These change only how fast a GPU runs, or what a profiler records.
+// These change only how fast a GPU runs, the size of its buffers, or what a profiler records.
 CUDART cudaFuncSetCacheConfig() { return kSuccess; }
 ALSO_NAMED(cudaFuncSetSharedMemConfig, cudaFuncSetCacheConfig)
 ALSO_NAMED(cudaDeviceSetCacheConfig, cudaFuncSetCacheConfig)
 ALSO_NAMED(cudaDeviceSetSharedMemConfig, cudaFuncSetCacheConfig)
+ALSO_NAMED(cudaDeviceSetLimit, cudaFuncSetCacheConfig)
+ALSO_NAMED(cudaSetDeviceFlags, cudaFuncSetCacheConfig)
 ALSO_NAMED(cudaMemAdvise, cudaFuncSetCacheConfig)
 ALSO_NAMED(cudaMemPrefetchAsync, cudaFuncSetCacheConfig)
 ALSO_NAMED(cudaProfilerStart, cudaFuncSetCacheConfig)
