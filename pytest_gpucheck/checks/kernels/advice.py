@@ -121,7 +121,10 @@ def _fix_bounds(hazard: Hazard, name: str) -> str:
             f"Index {name} by its strides, or pass it through .contiguous(), and mask what lies outside it."
         )
     if hazard.is_triton:
-        return f"Give the access a mask that keeps it inside {name} on every axis, and check the grid."
+        return (
+            f"Give the access a mask that keeps it within the bounds of {name} on every axis, and check the "
+            "grid."
+        )
     if hazard.memory and hazard.memory.space != "global":
         return "Keep the index inside the array, or make the array large enough for every thread."
     return f"Test the index against both ends of {name} before the access, and check the size of the grid."
