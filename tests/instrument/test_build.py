@@ -4,12 +4,13 @@ import contextlib
 import ctypes
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 from projects import Project
 
 from pytest_gpucheck.api.check import CannotStart
-from pytest_gpucheck.instrument.build import build
+from pytest_gpucheck.instrument.build import build, cache_folder
 
 
 @pytest.fixture
@@ -54,7 +55,7 @@ def test_build_during_a_test_is_announced_past_the_capture(sources):
         "test_it.py",
         """
         from pathlib import Path
-        from pytest_gpucheck.instrument.build import build
+        from pytest_gpucheck.instrument.build import build, cache_folder
 
         def test_it(capsys):
             build("answer", Path.cwd(), {"number.h": "#define NUMBER 1"}, uses_torch=False)
@@ -63,3 +64,13 @@ def test_build_during_a_test_is_announced_past_the_capture(sources):
     )
     run = project.pytest("--gpucheck", "--gpucheck-checks=guards")
     assert run.exit_code == 0 and "gpucheck: building the answer" in run.output
+
+
+def test_our_parts_build_without_warnings(tmp_path):
+    script = "from pytest_gpucheck.cli import main; main(['build']); print(open('/proc/self/maps').read())"
+    lines = Project(tmp_path).python("-c", script).stdout.splitlines()
+    ours = {Path(line.split(maxsplit=5)[-1]) for line in lines if line.endswith(".so")}
+    ours = {path for path in ours if path.parent == cache_folder().resolve()}
+    names = {path.name.rpartition("-")[0] for path in ours}
+    assert names >= {"simulator", "tap", "ptx-engine", "bridge", "listener", "screen"}
+    assert [log.read_text() for path in ours if (log := path.with_suffix(".log")).exists()] == []
