@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
 
 import pytest
 
 from pytest_gpucheck.api.findings import Finding
 from pytest_gpucheck.in_pytest.runner import failing, results_of
-from pytest_gpucheck.policy.results import merged, strongest
+from pytest_gpucheck.policy.results import by_cause, merged
 from pytest_gpucheck.reporting.text import render_all
 
 
@@ -25,22 +25,15 @@ class Failures:
         if errors and (self._has_witnesses or any(error.fix_at for error in errors)):
             self._reports.append((report, errors))
 
-    def rewrite(self, findings: Iterable[Finding]) -> None:
+    def rewrite(self, findings: Sequence[Finding]) -> None:
         """Each finding gains its witness, and a bug that one fix mends is told in full only once."""
         witnesses = {(finding.nodeid, finding.cause): finding.witness for finding in findings}
-        reports = [
-            (
-                report,
-                render_all(errors),
-                [replace(e, witness=witnesses.get((e.nodeid, e.cause))) for e in errors],
-            )
-            for report, errors in self._reports
-        ]
-        shown_in: dict[tuple[str, ...], Finding] = {}
-        for error in (error for _, _, errors in reports for error in errors if error.fix_at):
-            shown_in[error.bug] = strongest([shown_in.get(error.bug, error), error])
-        for report, old, errors in reports:
-            _replace(report, old, render_all(errors, {bug: one.nodeid for bug, one in shown_in.items()}))
+        shown = {(error.nodeid, error.cause) for _, errors in self._reports for error in errors}
+        mended = (one for one in findings if one.fix_at and one.fails and (one.nodeid, one.cause) in shown)
+        shown_in = {group[0].bug: group[0].nodeid for group in by_cause(mended)}
+        for report, errors in self._reports:
+            new = [replace(error, witness=witnesses.get((error.nodeid, error.cause))) for error in errors]
+            _replace(report, render_all(errors), render_all(new, shown_in))
 
 
 def _replace(report: pytest.TestReport, old: str, new: str) -> None:

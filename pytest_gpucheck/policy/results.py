@@ -29,11 +29,6 @@ def _weakness(finding: Finding) -> int:
     )
 
 
-def strongest(findings: Iterable[Finding]) -> Finding:
-    """The one whose witness says most."""
-    return min(findings, key=_weakness)
-
-
 def merged(findings: Iterable[Finding], repeated: bool = False) -> list[Finding]:
     """One per test and cause. `repeated`: they come from several runs of a test, so counts do not add up."""
     by_key: dict[tuple[object, ...], Finding] = {}
@@ -43,7 +38,7 @@ def merged(findings: Iterable[Finding], repeated: bool = False) -> list[Finding]
             count = max(first.count, finding.count) if repeated else first.count + finding.count
             # Two jobs may differ in their severities, and the stricter one counts.
             stricter = max(first, finding, key=lambda one: (one.fails, one.enforced))
-            finding = replace(stricter, count=count, witness=strongest([first, finding]).witness)
+            finding = replace(stricter, count=count, witness=min(first, finding, key=_weakness).witness)
         by_key[key] = finding
     return list(by_key.values())
 

@@ -39,7 +39,7 @@ def _labelled(label: str, text: str) -> list[str]:
     return indented.split("\n") if text else []
 
 
-def witness_lines(finding: Finding) -> list[str]:
+def _witness(finding: Finding) -> list[str]:
     return (
         _labelled("Witness", f"{finding.witness.result}\n{finding.witness.text}") if finding.witness else []
     )
@@ -68,14 +68,14 @@ def render(finding: Finding, others: Sequence[Location] = ()) -> str:
         paragraphs.append(
             [*f"  {part.title}".split("\n"), *(line for frame in part.stack for line in _frame(frame))]
         )
-    paragraphs.append(witness_lines(finding))
+    paragraphs.append(_witness(finding))
     paragraphs.append(
         _labelled("Why", finding.why) + _labelled("Fix", finding.fix) + _labelled("See", finding.help)
     )
     return _join(paragraphs)
 
 
-def render_all(findings: Iterable[Finding], shown_in: Mapping[tuple[str, ...], str] | None = None) -> str:
+def render_all(findings: Iterable[Finding], shown_in: Mapping[tuple[str, str, str], str] | None = None) -> str:
     """Each bug once. `shown_in` names, by bug, the test whose failure has its whole text."""
     groups, texts = by_cause(findings), []
     for group in groups[:_FINDINGS_IN_FULL]:
@@ -84,7 +84,8 @@ def render_all(findings: Iterable[Finding], shown_in: Mapping[tuple[str, ...], s
             texts.append(render(first, other_lines(group)))
         else:
             pointer = f"  The fix at {first.bug[1]} mends this too. It is shown under {test}."
-            texts.append(_join([[headline(first), pointer, *witness_lines(first)]]))
+            witness = _labelled("Witness", first.witness.result if first.witness else "")
+            texts.append(_join([[headline(first), pointer, *witness]]))
     if more := sum(map(len, groups[_FINDINGS_IN_FULL:])):
         texts.append(f"And {counted(more, 'more finding')}, which --gpucheck-json and --gpucheck-html give.")
     return "\n\n".join(texts)

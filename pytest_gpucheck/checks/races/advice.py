@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pytest_gpucheck.api.findings import Location
 from pytest_gpucheck.checks.races.names import Names, verb
-from pytest_gpucheck.checks.races.race import Race
+from pytest_gpucheck.checks.races.race import Race, Wait
 from pytest_gpucheck.checks.races.short_waits import ShortWait, short_wait
 from pytest_gpucheck.device import events
 
@@ -71,9 +71,9 @@ def _fix_at(wait: ShortWait, race: Race, names: Names) -> str:
         waiter = waited_for or names.expression(race.later, at)
         return f"at {at}, wait the other way round: add {waiter}.wait_stream({waits or source})"
     added = f"add {waits or names.expression(race.later, at)}.wait_stream({source})"
-    stale = race.stale_wait
-    if stale and stale.record and stale.wait == event and (record := names.line(stale.record.site)):
-        return f"at {at}, {added},\nor move the record at {record} to after {names.where(race.earlier.site)}"
+    if wait.record and wait.record.stream == race.earlier.stream:
+        record, access = names.where(wait.record.site), names.where(race.earlier.site)
+        return f"at {at}, {added},\nor move the record at {record} to after {access}"
     return f"at {at}, {added}"
 
 
@@ -90,15 +90,15 @@ def _near_miss(race: Race, names: Names) -> str:
     access, stale = verb(race.earlier), race.stale_wait
     if race.kept_for:
         return f"record_stream names {' and '.join(map(names.stream, race.kept_for))}, not {source}."
-    if (short := short_wait(race, names)) and short.event.kind == events.SYNC_DEVICE:
-        return f"The host's wait at {short.line} covers only cuda:{short.event.subject}."
     if stale and stale.record and stale.wait.tick > race.earlier.tick:
         wait, record = names.where(stale.wait.site), names.where(stale.record.site)
         return f"The wait at {wait} is for an event that {record} recorded before the {access}."
     if (wait_back := race.reversed_wait) and not stale:
         wait = names.where(wait_back.wait.site)
         return f"The wait at {wait} points the other way: {source} waits for {waiter}."
-    if host := race.host_wait:
+    short = short_wait(race, names)
+    is_the_hosts = short and short.event.kind != events.WAIT and (short.record or short.event.kind != events.SYNC_EVENT)
+    if host := Wait(short.event, short.record) if short and is_the_hosts else race.host_wait:
         if host.wait.kind == events.SYNC_DEVICE:
             covered = f"cuda:{host.wait.subject}"
         else:

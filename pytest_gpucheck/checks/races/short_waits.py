@@ -20,6 +20,7 @@ _IS_MEANT = re.compile(r"(\b|_)(synchronize|wait|wait_stream|wait_event)\(")
 class ShortWait:
     event: Event
     line: Location
+    record: Event | None  # What it waited for, if that was an event whose record is still known.
 
 
 def short_wait(race: Race, names: Names) -> ShortWait | None:
@@ -34,8 +35,14 @@ def short_wait(race: Race, names: Names) -> ShortWait | None:
     for wait in sorted(between, key=lambda wait: (by_host and wait.kind == events.WAIT, wait.tick)):
         line = names.line(wait.site) if _could_have_ordered(wait, race) else None
         if line and _IS_MEANT.search(line.source):
-            return ShortWait(wait, line)
+            known = [one.record for one in last if one and one.wait == wait]
+            return ShortWait(wait, line, known[0] if known else _record_of(wait, race))
     return None
+
+
+def _record_of(wait: Event, race: Race) -> Event | None:
+    records = (one for one in reversed(race.surroundings) if one.kind == events.RECORD)
+    return next((one for one in records if one.subject == wait.subject and one.tick < wait.tick), None)
 
 
 def _could_have_ordered(wait: Event, race: Race) -> bool:

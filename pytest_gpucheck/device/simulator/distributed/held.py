@@ -16,7 +16,7 @@ from pytest_gpucheck.device.simulator.holding.views import View
 from pytest_gpucheck.device.simulator.patching import cuda
 
 # Like an event that each collective records and the next waits for: peers expect them in the program's order.
-_IN_ORDER = "collectives"
+_IN_ORDER = object()
 _IN_PLACE = ("allreduce", "reduce_", "broadcast")
 
 
