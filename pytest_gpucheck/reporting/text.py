@@ -75,7 +75,9 @@ def render(finding: Finding, others: Sequence[Location] = ()) -> str:
     return _join(paragraphs)
 
 
-def render_all(findings: Iterable[Finding], shown_in: Mapping[tuple[str, str, str], str] | None = None) -> str:
+def render_all(
+    findings: Iterable[Finding], shown_in: Mapping[tuple[str, str, str], str] | None = None
+) -> str:
     """Each bug once. `shown_in` names, by bug, the test whose failure has its whole text."""
     groups, texts = by_cause(findings), []
     for group in groups[:_FINDINGS_IN_FULL]:

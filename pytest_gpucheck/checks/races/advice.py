@@ -97,7 +97,9 @@ def _near_miss(race: Race, names: Names) -> str:
         wait = names.where(wait_back.wait.site)
         return f"The wait at {wait} points the other way: {source} waits for {waiter}."
     short = short_wait(race, names)
-    is_the_hosts = short and short.event.kind != events.WAIT and (short.record or short.event.kind != events.SYNC_EVENT)
+    is_the_hosts = (
+        short and short.event.kind != events.WAIT and (short.record or short.event.kind != events.SYNC_EVENT)
+    )
     if host := Wait(short.event, short.record) if short and is_the_hosts else race.host_wait:
         if host.wait.kind == events.SYNC_DEVICE:
             covered = f"cuda:{host.wait.subject}"

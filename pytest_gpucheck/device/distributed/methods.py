@@ -33,9 +33,10 @@ class _Watched:
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         original = self._original.__get__(instance, owner)
-        return (
-            functools.partial(self._around, original, instance) if type(instance) is self._cls else original
-        )
+        if type(instance) is not self._cls:
+            return original
+        # DeepSpeed, for one, asks `work.wait` for its name.
+        return functools.update_wrapper(functools.partial(self._around, original, instance), original)
 
 
 def watch(patches: Patches, cls: type, name: str, around: Callable[..., Any]) -> None:

@@ -143,7 +143,7 @@ def test_fails_before_a_collective_has_written(group, is_async):
         work = dist.all_gather([whole], part, async_op=is_async)
     total = whole.sum()
     torch.cuda.synchronize()
-    assert total.item() == 4 and (work or not is_async)
+    assert total.item() == 4 and (not is_async or work.wait.__qualname__.endswith("wait"))
 
 
 class TestWithSubtests(unittest.TestCase):
