@@ -1,4 +1,4 @@
-"""A transformer training step on the simulator with race checking on, beside the CPU without the plugin.
+"""A transformer training step on the simulator with the default checks, beside the CPU without the plugin.
 
 python benchmarks/simulator_step.py [--rounds N]
 Each side is a pytest process with one thread. They take turns, one test at a time, and each test's CPU
@@ -20,7 +20,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=15)
     rounds = parser.parse_args().rounds
-    checking = ("--gpucheck", "--gpucheck-device=sim", "--gpucheck-checks=races", "--gpucheck-strict")
+    checking = ("--gpucheck", "--gpucheck-device=sim", "--gpucheck-strict")
     sides = [
         Side(TESTS, "-pno:pytest_gpucheck.plugin", env={"DEVICE": "cpu", "ROUNDS": rounds}),
         Side(TESTS, *checking, env={"DEVICE": "cuda", "ROUNDS": rounds}),
