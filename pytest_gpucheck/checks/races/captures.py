@@ -25,7 +25,7 @@ class Recording:
     rows: list[Row]  # All that was captured, if whether its branches race can depend on its indices.
 
     def layouts(self) -> Iterator[int]:
-        pairs = (*self.races.values(), *self.doubts)
+        pairs: list[Race | Doubt] = [*self.races.values(), *self.doubts]
         rows = (
             *self.steps,
             *self.in_pool,
