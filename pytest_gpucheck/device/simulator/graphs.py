@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from pytest_gpucheck.device.simulator import holding
 from pytest_gpucheck.device.simulator.library import native
 from pytest_gpucheck.device.simulator.memory import PoolId, new_pool_id
 from pytest_gpucheck.device.simulator.patching import C, cuda, rebase, refusal, replace, replace_bindings
@@ -36,6 +37,8 @@ class GraphBase:
                 f"got {capture_error_mode}"
             )
         chosen = pool if pool and any(pool) else new_pool_id()
+        if holding.current:
+            holding.current.finish_all()
         self._kernels.begin(chosen)
         self._pool_id = chosen
 

@@ -2,8 +2,10 @@
 
 import json
 import random
+import shutil
 from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 from harness import run_pytest
@@ -38,6 +40,18 @@ def test_large(seed):
     with open("changed", "a") as file:
         print(json.dumps([seed, changed]), file=file)
 """
+HOLD_EVERYTHING = """\
+import pytest
+
+@pytest.fixture(autouse=True)
+def hold_everything():
+    from pytest_gpucheck.device import feed, holding
+
+    hold = holding.hold(feed.feed.tap, lambda site: True)
+    yield
+    hold.close()
+    assert not hold.fault
+"""
 START = [
     "s = [torch.cuda.current_stream(), torch.cuda.Stream(), torch.cuda.Stream()]",
     "a, b, c = [torch.full((4,), float(n), device='cuda') for n in (0, 1, 1)]",
@@ -58,6 +72,7 @@ OPERATORS = [
     "{x}.copy_(t := torch.full((4,), {n}.0), non_blocking=True); t.zero_()",
     "{x}.copy_(h, non_blocking=True)",
     "h.copy_({y}, non_blocking=True)",
+    "{x} = ({y}.to('cuda:1', non_blocking=True) + 1).to('cuda:0', non_blocking=True)",
     "seen.append({y}.sum().item())",
 ]
 
@@ -207,6 +222,18 @@ def test_only_a_program_with_a_finding_changes_with_the_schedule(folder):
     racy = {seed for seed in range(LARGE) if outcome.findings(f"[{seed}]")}
     assert changed <= racy
     assert len(changed) > LARGE // 10 and len(racy) <= LARGE // 2
+
+
+def test_clean_programs_pass_with_all_their_work_held_back(folder):
+    (folder / "hold_everything.py").write_text(HOLD_EVERYTHING)
+    tests = Path(__file__).parents[2]
+    files = ["checks/races/cases/core/test_two_devices.py", "device/simulator/cases/test_graphs.py"]
+    for path in (*files, "device/distributed/cases/test_one_rank.py"):
+        shutil.copy(tests / path, folder / f"clean_{Path(path).name}")
+    names = sorted(path.name for path in folder.glob("clean_*"))
+    options = ["--gpucheck", "--gpucheck-checks=races", "-phold_everything", "-k", "not test_bug"]
+    outcome = run_pytest(folder, *names, *options, "-ogpucheck_severity=races=warning", device="sim")
+    assert outcome.exit_code == 0 and len(outcome.outcomes) > 30
 
 
 def test_no_effect_means_that_no_schedule_of_the_pair_changes_a_value(folder):

@@ -76,6 +76,8 @@ def _on_nccl(call: Call, backend: ProcessGroupNCCL) -> Work:
         stream = lane.stream if is_async else current
         transfer = captured.queue(lane, stream, begin, values, call.tensors, call.outputs)
     elif peer is None and call.name != "barrier" and held.is_concerned():
+        with host.behind_the_scenes():
+            function(backend.transport, *values)  # As above.
         if is_async:
             lane.follow_caller()
         stream = lane.stream if is_async else current

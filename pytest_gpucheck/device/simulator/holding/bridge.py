@@ -30,7 +30,6 @@ _CALLBACKS = {
     "finish_event": CFUNCTYPE(None, c_void_p),
     "finish_stream": CFUNCTYPE(None, c_int, c_int64),
     "finish_device": CFUNCTYPE(None, c_int),
-    "finish_all": CFUNCTYPE(None),
     "is_needed": CFUNCTYPE(c_bool, c_void_p, c_size_t),
     "kernel": CFUNCTYPE(None, c_void_p, c_int, c_int64, c_bool),
 }
@@ -96,7 +95,7 @@ class Bridge:
     def close(self) -> None:
         self._closed.set()
         if holding.current is self:
-            _answer("finish_all")
+            self.finish_all()
             _stop()
             holding.current = None
 
@@ -111,6 +110,10 @@ class Bridge:
             finally:
                 numbers = [number for stream in self.schedule.behind() for number in stream]
                 _set_behind((c_int64 * len(numbers))(*numbers), len(numbers) // 2)
+
+    def finish_all(self) -> None:
+        if holding.current is self:
+            _answer("finish_all")
 
     def site(self) -> int:
         return int(self._tap.native.current_site())
@@ -193,5 +196,5 @@ class Bridge:
         entries = self._entries
         while not self._closed.wait(_IDLE_SECONDS):
             if entries == self._entries:
-                _answer("finish_all")
+                self.finish_all()
             entries = self._entries

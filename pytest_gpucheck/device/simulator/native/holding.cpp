@@ -26,7 +26,6 @@ struct Scheduler {
   void (*finish_event)(const void* event);
   void (*finish_stream)(int device, int64_t stream);
   void (*finish_device)(int device);
-  void (*finish_all)();
   bool (*is_needed)(void* start, size_t size);
   void (*kernel)(Call* call, int device, int64_t stream, bool can_wait);
 } python;
@@ -158,13 +157,16 @@ bool moves_bytes(const KernelCall& call) {
   return (tensor.storage_offset() + elements) * tensor.itemsize() > tensor.storage().nbytes();
 }
 
+// Between two GPUs, torch copies on the source's stream.
+Stream stream_of(const KernelCall& call) {
+  bool is_from_a_gpu = is_named(call, {"copy_"}) && call.arguments[1].toTensor().is_cuda();
+  return is_from_a_gpu ? current_stream(call.arguments[1].toTensor().get_device()) : call.stream;
+}
+
 void watch(const KernelCall& kernel, function_ref<void()> run) {
-  if (!moves_bytes(kernel)) return run();
-  Stream stream = kernel.stream;
-  if (kernel.phase == KernelCall::kCapture) {  // It would be undone over the writes of work that ran meanwhile.
-    python.finish_all();
-    return run();
-  }
+  // Nothing is held back during a capture, whose end undoes writes.
+  if (streams.open_captures || !moves_bytes(kernel)) return run();
+  Stream stream = stream_of(kernel);
   if (is_named(kernel, {"resize_"}) && kernel.arguments[0].toTensor().storage().nbytes()) {
     finish(stream);
     return run();
