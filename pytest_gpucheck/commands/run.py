@@ -136,7 +136,7 @@ def _run_again(engine: Engine, name: str, command: list[str], first_run: Callabl
             outcome.problem = "The script's second run took too long, and was stopped."
         else:
             if done.returncode:
-                last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+                last = confirming.error_after_traceback(done.stderr.decode(errors="replace"))
                 outcome.failure = f"with exit status {done.returncode}" + f": {last[:300]}" * bool(last)
     return outcome
 

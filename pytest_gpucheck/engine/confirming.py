@@ -26,6 +26,13 @@ def seconds_allowed(first_run: float) -> float:
     return 120 + 50 * first_run
 
 
+def error_after_traceback(output: str) -> str:
+    """The first line of the last error. With no traceback, the last line."""
+    _, frame, rest = output.rpartition('\n  File "')
+    lines = [line for line in rest.splitlines()[bool(frame) :] if line[:1].strip()] or [""]
+    return lines[0 if frame else -1]
+
+
 def wanting_witness(engine: Engine, results: Iterable[Result]) -> list[Finding]:
     return [one for one in results if isinstance(one, Finding) and _wants_witness(engine, one)]
 

@@ -135,14 +135,17 @@ class Confirmer:
                 (frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)
             ]
             own = [self._engine.run.sources.locate(*one) for one in places if origin_of(one[0]) == "user"]
-            lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-            # A child's failure arrives as its traceback, which ends with the message.
-            text = lines[-1] if "Traceback (most recent call last):" in lines else " ".join(lines[:2])
-            if isinstance(error, AssertionError) and text.startswith("assert "):
-                text = lines[0]
-            else:
-                text = f"{type(error).__name__}: {text}" if text else type(error).__name__
-            outcome.failure = (f"at {own[-1]}: " if own else "with ") + text[:_LONGEST_FAILURE]
+            outcome.failure = (f"at {own[-1]}: " if own else "with ") + _in_a_line(error)[:_LONGEST_FAILURE]
+
+
+def _in_a_line(error: BaseException) -> str:
+    text = str(error).strip()
+    if "Traceback (most recent call last):" in text:  # That of a child process.
+        return confirming.error_after_traceback(text)
+    if isinstance(error, AssertionError) and text.startswith("assert "):
+        return text.partition("\n")[0]
+    start = " ".join([line.strip() for line in text.splitlines() if line.strip()][:2])
+    return f"{type(error).__name__}: {start}" if start else type(error).__name__
 
 
 @contextlib.contextmanager

@@ -44,7 +44,8 @@ class Variables:
         if not isinstance(statement, ast.Assign | ast.AnnAssign) or not (value := statement.value):
             return ""
         target = statement.targets[0] if isinstance(statement, ast.Assign) else statement.target
-        names = [target] if _called(value).endswith("Stream") else []
+        choices = (value.body, value.orelse) if isinstance(value, ast.IfExp) else (value,)
+        names = [target] if any(_called(one).endswith("Stream") for one in choices) else []
         if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
             pairs = zip(target.elts, value.elts, strict=False)
             names = [name for name, one in pairs if _called(one).endswith("Stream")]

@@ -56,6 +56,10 @@ def test_attention():
 def test_numpy():
     torch.ones(4, device="cuda") + torch.from_numpy(numpy.ones(4))
 
+def test_comparison():
+    result = torch.ones(4, device="cuda")
+    torch.testing.assert_close(result, TABLE)
+
 def test_expected():
     with pytest.raises(RuntimeError):
         torch.ones(4, device="cuda") + TABLE
@@ -104,6 +108,7 @@ def test_report_in_full(outcome):
         ("two_gpus", {35, 36}, "at test_it.py:36, make b with device=a.device"),
         ("index", {3, 40}, 'at test_it.py:3, make TABLE with device="cuda:0"'),
         ("attention", {44, 45}, "at test_it.py:45, make key with device=query.device"),
+        ("comparison", {52, 3}, 'at test_it.py:3, make TABLE with device="cuda:0"'),
         ("numpy", {49}, 'before test_it.py:49, move the tensor from cpu with .to("cuda:0")'),
     ],
 )

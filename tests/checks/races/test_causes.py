@@ -55,16 +55,16 @@ def test_stream_instead_of_host():
 """
 
 
-def run(folder, library, *arguments):
-    for name, text in (("library", library), ("test_it", TESTS), ("test_names", NAMES)):
-        (folder / f"{name}.py").write_text(text)
-    return run_pytest(folder, "--gpucheck", "--gpucheck-checks=races", "-rN", *arguments, device="sim")
-
-
 @pytest.fixture(scope="module")
 def outcome(tmp_path_factory):
     folder = tmp_path_factory.mktemp("causes")
-    result = run(folder, LIBRARY, "--gpucheck-html=page.html")
+    files = {"library": LIBRARY, "test_it": TESTS, "test_names": NAMES}
+    files["mended"] = LIBRARY.replace("synchronize()\n", "synchronize()\n    torch.cuda.synchronize(1)\n")
+    files["test_mended"] = TESTS.replace("library", "mended")
+    for name, text in files.items():
+        (folder / f"{name}.py").write_text(text)
+    options = "--gpucheck", "--gpucheck-checks=races", "-rN", "--gpucheck-html=page.html"
+    result = run_pytest(folder, *options, device="sim")
     result.page = (folder / "page.html").read_text()
     return result
 
@@ -79,9 +79,8 @@ def test_one_short_wait_is_told_once_for_all_its_readers(outcome):
     assert "  and 2 more lines, with one fix at library.py:5\n" in outcome.output
 
 
-def test_the_fix_clears_it(tmp_path):
-    mended = LIBRARY.replace("synchronize()\n", "synchronize()\n    torch.cuda.synchronize(1)\n")
-    assert run(tmp_path, mended, "test_it.py").exit_code == 0
+def test_the_fix_clears_it(outcome):
+    assert [outcome.outcomes[f"test_mended.py::test_{name}"] for name in ("sum", "list")] == ["passed"] * 2
 
 
 @pytest.mark.parametrize(

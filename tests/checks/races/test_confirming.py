@@ -64,6 +64,7 @@ def test_witness_has_the_element_both_values_and_the_assertion(outcome):
     )
     assert "it read 3.0 instead of 1.0" in text_of(outcome, "test_fails_when_freed_memory_is_reused")
     assert "also fails with nothing held back" in text_of(outcome, "that_cannot_run_twice")
+    assert "\nThe test then failed at test_far_away.py:25: AssertionError" in text_of(outcome, "two_ranks")
     assert "also fails" not in text_of(outcome, "test_differs_with_the_same_random_numbers")
 
 
