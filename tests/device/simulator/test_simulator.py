@@ -9,15 +9,15 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from harness import HAS_CUDA_BUILD, NULLCUDA, run_pytest
+from harness import HAS_CUDA_BUILD, NULLCUDA, assert_as_labelled, labelled_tests, run_pytest
 
 CASES = Path(__file__).with_name("cases")
 HAS_TRITON = importlib.util.find_spec("triton") is not None
-LIMITS = "test_limits.py"
+LIMITS, RACES = "test_limits.py", "test_sparse_races.py"
 PROGRAMS = [
     f"{path.name}::{node.name}"
     for path in sorted(CASES.rglob("test_*.py"))
-    if path.name != LIMITS and (HAS_TRITON or "triton" not in path.name)
+    if path.name not in (LIMITS, RACES) and (HAS_TRITON or "triton" not in path.name)
     for node in ast.parse(path.read_text()).body
     if getattr(node, "name", "").startswith("test_")
 ]
@@ -66,6 +66,11 @@ def test_program_passes_and_is_checked(outcome, program):
 def test_limit_is_named_and_never_counts_as_clean(outcome, test, result, reason):
     assert results_of(outcome, f"{LIMITS}::{test}") == {result}
     assert any(reason in given for given in outcome.unchecked(test))
+
+
+@pytest.mark.parametrize("test", [name for name in labelled_tests(CASES) if name.startswith(RACES)])
+def test_accesses_of_sparse_tensors_are_seen(outcome, test):
+    assert_as_labelled(outcome, test, labelled_tests(CASES)[test])
 
 
 def test_failure_says_where_it_ran(outcome):
