@@ -64,7 +64,7 @@ def facts(device: int) -> dict[str, Any]:
     card = _card(device)
     present = "deviceOverlap canMapHostMemory concurrentKernels unifiedAddressing streamPrioritiesSupported"
     return {
-        **dict.fromkeys([*present.split(), "managedMemory", "hostRegisterSupported"], 1),
+        **dict.fromkeys([*present.split(), "managedMemory", "hostRegisterSupported", "cooperativeLaunch"], 1),
         "name": card.name.encode(),
         "totalGlobalMem": card.total_memory,
         "sharedMemPerBlock": card.shared_memory_per_block,

@@ -48,7 +48,7 @@ int ask_about(const void* address, int if_unknown, const char* name, Arguments..
   }
   return symbol.name ? ask(name, symbol.fatbin, symbol.name, arguments...) : fail(if_unknown);
 }
-constexpr int kInvalidSymbol = 13, kInvalidFunction = 98;
+constexpr int kInvalidSymbol = 13, kInvalidFunction = 98, kTooManyBlocks = 720, kMultiProcessorCount = 16;
 
 template <class Action>
 int at_symbol(const void* symbol, size_t offset, size_t bytes, Action&& action) {
@@ -111,14 +111,24 @@ CUDART cudaLaunchKernel(const void* stub, dim3 grid, dim3 block, void** argument
 PER_THREAD_TOO(cudaLaunchKernel)
 ALSO_NAMED(__cudaLaunchKernel, cudaLaunchKernel)
 ALSO_NAMED(__cudaLaunchKernel_ptsz, cudaLaunchKernel)
+// Its blocks may wait for each other, so a GPU refuses more of them than it can hold at once.
+CUDART cudaLaunchCooperativeKernel(const void* stub, dim3 grid, dim3 block, void** arguments, size_t shared, cudaStream_t stream) {
+  int each = 0, processors = 0, threads = block.x * block.y * block.z;
+  if (int error = ask_about(stub, kInvalidFunction, "occupancy", &each, threads, shared)) return error;
+  if (int error = ask("device_attribute", &processors, kMultiProcessorCount, gpu().index())) return error;
+  if (uint64_t(grid.x) * grid.y * grid.z > uint64_t(each) * processors) return fail(kTooManyBlocks);
+  return cudaLaunchKernel(stub, grid, block, arguments, shared, stream);
+}
+PER_THREAD_TOO(cudaLaunchCooperativeKernel)
 CUDART cudaLaunchKernelExC(const ExtendedConfiguration* how, const void* stub, void** arguments) {
+  auto* launch = cudaLaunchKernel;
   for (unsigned i = 0; i < how->count; i++) {
     auto& [kind, value] = how->attributes[i];
-    if (kind == kCooperative && value[0]) return ask("missing", "a cooperative launch");
+    if (kind == kCooperative && value[0]) launch = cudaLaunchCooperativeKernel;
     if (kind == kClusterDimension && value[0] * value[1] * value[2] > 1) return ask("missing", "a launch of clusters");
     if (kind == kProgrammaticEvent || kind == kCompletionEvent) return ask("missing", "a launch that records an event");
   }
-  return cudaLaunchKernel(stub, how->grid, how->block, arguments, how->shared, how->stream);
+  return launch(stub, how->grid, how->block, arguments, how->shared, how->stream);
 }
 PER_THREAD_TOO(cudaLaunchKernelExC)
 

@@ -33,6 +33,7 @@ def ramp():
         ("memory", [1, 2, 3, 4]),
         ("queries", [1, 2, 3, 4]),
         ("configurations", [1, 1, 1, 1]),
+        ("cooperative", [4, 3, 2, 1]),
         ("blocking_stream", [2, 4, 6, 8]),
         ("joined_stream", [2, 4, 6, 8]),
     ],

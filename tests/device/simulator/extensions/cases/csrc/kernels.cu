@@ -1,4 +1,6 @@
 // Uses cudart alone. A function that checks values returns the line of the first one that is wrong, or 0.
+#include <cooperative_groups.h>
+
 #include <cassert>
 #include <cstring>
 
@@ -19,6 +21,11 @@ __global__ void __launch_bounds__(64) staged_kernel(float* x) {
   staged[threadIdx.x] = x[threadIdx.x];
   __syncthreads();
   x[threadIdx.x] = staged[0];
+}
+__global__ void reverse_kernel(float* x) {
+  const float own = x[blockIdx.x];
+  cooperative_groups::this_grid().sync();
+  x[gridDim.x - 1 - blockIdx.x] = own;
 }
 __global__ void assert_kernel(const float* x) { assert(x[0] < 0); }
 
@@ -91,6 +98,13 @@ int configurations(float* x) {
   cudaLaunchConfig_t how{dim3(1), dim3(4), 50 << 10};
   OK(cudaLaunchKernelEx(&how, staged_kernel, x));
   return 0;
+}
+
+int cooperative(float* x) {
+  void* arguments[] = {&x};
+  EXPECT(cudaLaunchCooperativeKernel(reverse_kernel, 1 << 20, 1, arguments) == cudaErrorCooperativeLaunchTooLarge);
+  EXPECT(cudaGetLastError());
+  return cudaLaunchCooperativeKernel(reverse_kernel, 4, 1, arguments);
 }
 
 int blocking_stream(float* x) {

@@ -12,7 +12,8 @@ using at::Tensor;
 void twice(float* x, int n, cudaStream_t stream);
 void insist(const float* x);
 using Check = int(float*);
-Check symbols, memory, queries, configurations, blocking_stream, joined_stream, abandoned_stream, managed, texture;
+Check symbols, memory, queries, configurations, cooperative, managed, texture;
+Check blocking_stream, joined_stream, abandoned_stream;
 
 namespace {
 
@@ -61,7 +62,7 @@ TORCH_LIBRARY(bridged, m) {
   m.def("blas", [] { at::cuda::getCurrentCUDABlasHandle(); });
   m.def("insist", [](Tensor x) { insist(x.data_ptr<float>()); });
 #define RUN(name) m.def(#name "(Tensor(a!) x) -> int", &run<name>)
-  RUN(symbols), RUN(memory), RUN(queries), RUN(configurations), RUN(managed), RUN(texture);
+  RUN(symbols), RUN(memory), RUN(queries), RUN(configurations), RUN(cooperative), RUN(managed), RUN(texture);
   RUN(blocking_stream), RUN(joined_stream), RUN(abandoned_stream);
 }
 
