@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import triton
 import triton.testing
 from triton.backends.compiler import GPUTarget
 from triton.backends.driver import GPUDriver
+from triton.compiler.compiler import ASTSource
 
 from pytest_gpucheck.device.gaps import NotSimulated
 from pytest_gpucheck.device.simulator.triton.launcher import Launcher
@@ -71,3 +73,12 @@ def install() -> None:
     drivers = triton.runtime.driver
     drivers._default = Driver()
     drivers.reset_active()
+    hash_of_text = ASTSource.hash
+
+    def hash_with_path(source: Any) -> str:
+        """Triton's cache would otherwise give a copy of a kernel the first one's file name."""
+        return hashlib.sha256(
+            f"{hash_of_text(source)} {source.fn.fn.__code__.co_filename!a}".encode()
+        ).hexdigest()
+
+    ASTSource.hash = hash_with_path

@@ -9,6 +9,16 @@ import pytest
 from harness import run_pytest
 
 CASES = Path(__file__).with_name("cases")
+OVERRUN = """
+import torch, triton, triton.language as tl
+
+@triton.jit
+def overrun(x):
+    tl.store(x + 1, 0.0)
+
+def test_it():
+    overrun[(1,)](torch.ones(1, device="cuda"))
+"""
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 
 
@@ -51,3 +61,11 @@ def test_operations_against_torch():
     done = run_pytest(CASES / "values", "--gpucheck", "-o", "gpucheck_sim_gpu=L4", device="sim")
     assert set(done.outcomes.values()) == {"passed"} and done.exit_code == 0
     assert done.unchecked() == []
+
+
+def test_copy_of_a_kernel_is_blamed_in_its_own_file(tmp_path):
+    """The second finds the first in Triton's cache."""
+    for name in ("test_first.py", "test_second.py"):
+        (tmp_path / name).write_text(OVERRUN)
+    done = run_pytest(tmp_path, "--gpucheck", "--gpucheck-checks=kernels", device="sim")
+    assert sorted(finding["path"] for finding in done.findings()) == ["test_first.py", "test_second.py"]
