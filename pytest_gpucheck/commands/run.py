@@ -63,7 +63,7 @@ def main(arguments: argparse.Namespace) -> int:
         except (BadSetting, BadFile, CannotStart) as error:
             raise BadSetting(str(error).replace("--gpucheck-", "--")) from None
         stack.enter_context(contextlib.suppress(SystemExit, KeyboardInterrupt))
-        status = _INTERRUPTED
+        status, seconds = _INTERRUPTED, 0.0
         options = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
         whole = [sys.executable, *options, *["-m"] * arguments.module, *command]
         again = functools.partial(_run_again, engine, name, whole, lambda: seconds)

@@ -51,7 +51,7 @@ def same_in_each_run(path: Path) -> None:
         _, keys, *rest = np.random.get_state()
         path.write_text(json.dumps([random.getstate(), [list(map(int, keys)), *rest], torch.initial_seed()]))
         return
-    (version, state, gauss), numpy, seed = json.loads(path.read_text())
+    (version, state, gauss), (keys, position, has_gauss, spare), seed = json.loads(path.read_text())
     random.setstate((version, tuple(state), gauss))
-    np.random.set_state(("MT19937", *numpy))
+    np.random.set_state(("MT19937", keys, position, has_gauss, spare))
     torch.default_generator.manual_seed(seed)

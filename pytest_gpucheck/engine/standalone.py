@@ -147,7 +147,8 @@ def judged(
             if not finished:
                 found += [Unchecked("it stopped before its end", check, name) for check in checks]
             device = selection.describe_device(engine.run)
-            found, confirmed = Judge(policy).apply(found), []
+            found = Judge(policy).apply(found)
+            confirmed: list[Finding] = []
             if run_again and not interrupted:
                 wanted = confirming.wanting_witness(engine, found)
                 with contextlib.suppress(KeyboardInterrupt):

@@ -5,13 +5,13 @@ from __future__ import annotations
 import glob
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import pytest
 
-from pytest_gpucheck.api.findings import Finding, Result, Rule, Unchecked, decode, encode
+from pytest_gpucheck.api.findings import Result, Rule, Unchecked, decode, encode
 from pytest_gpucheck.device.selection import describe_device
 from pytest_gpucheck.engine.engine import Engine
 from pytest_gpucheck.in_pytest.outside import Outside
@@ -49,7 +49,7 @@ class Survey:
 class Surveyor:
     def __init__(self, engine: Engine, outside: Outside) -> None:
         self.engine, self._outside = engine, outside
-        self.confirmed: Callable[[], list[Finding]] = list
+        self.confirmed: Callable[[], Iterable[Result]] = list
         self._collected = 0
         self._narrowed = True
         self._files: set[Path] = set()
