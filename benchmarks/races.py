@@ -30,7 +30,7 @@ def main() -> None:
     print("| Workload | Streams | Operators | Plain, µs | gpucheck adds | The sanitizer adds | Ratio |")
     print("| --- " * 7 + "|")
     for workload in ("tiny operators", "transformer step"):
-        for streams in (1, 2):
+        for streams in ("one", "two in turn", "two at once"):
             first, *rounds = [[side.run_one_test() for side in sides] for _ in range(options.rounds + 1)]
             operators = first[0].properties["operators"]
             times = [[turn.seconds / operators * 1e6 for turn in turns] for turns in rounds]

@@ -51,16 +51,19 @@ def workload(request):
 
 
 @pytest.mark.parametrize("turn", range(int(os.environ["ROUNDS"]) + 1))
-@pytest.mark.parametrize("streams", [1, 2])
+@pytest.mark.parametrize("streams", ["one", "two in turn", "two at once"])
 def test_steps(workload, streams, turn, record_property):
-    """With two streams, they take the steps in turn, so every lasting tensor is used by both."""
+    """Two streams take the steps in turn, so both use every lasting tensor. At once, they also overlap."""
     step, steps = workload
-    used = [torch.cuda.current_stream(), torch.cuda.Stream()][:streams]
+    used = [torch.cuda.current_stream(), torch.cuda.Stream()][: 1 if streams == "one" else 2]
     with contextlib.nullcontext() if turn else Counting() as counting:
         for index in range(steps):
-            stream = used[index % streams]
-            if streams > 1:
-                stream.wait_stream(used[(index - 1) % streams])
+            stream = used[index % len(used)]
+            if streams != "one":
+                stream.wait_stream(previous := used[(index - 1) % 2])
+            if streams == "two at once":
+                with torch.cuda.stream(previous):
+                    torch.zeros(1, device="cuda")
             with torch.cuda.stream(stream):
                 step()
     torch.cuda.synchronize()

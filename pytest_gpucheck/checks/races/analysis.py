@@ -12,14 +12,14 @@ import numpy as np
 from pytest_gpucheck.checks.races import captures
 from pytest_gpucheck.checks.races.detector import Detector
 from pytest_gpucheck.checks.races.race import Doubt, Race
-from pytest_gpucheck.device.events import FREE, HOST, KIND, ROW, Row
+from pytest_gpucheck.checks.races.turns import ROWS, Turns
+from pytest_gpucheck.device.events import FREE, HOST, ROW, Row
 from pytest_gpucheck.device.graphs import Graph
 
 if TYPE_CHECKING:
     from pytest_gpucheck.device.tap import Tap
 
 _MAX_BACKLOG = 4 << 20  # Bytes.
-_STREAM_COLUMN = 4  # In 32-bit words.
 
 
 class Results(NamedTuple):
@@ -35,6 +35,7 @@ class Analysis:
         self.streams: set[int] = set()  # Those that used memory, and HOST if it used pinned memory.
         self._problems: set[str] = set()
         self._backlog = bytearray()
+        self._turns_read = 0  # How many bytes of the backlog `_turns` has had.
         self._captures: dict[Graph, captures.Capture] = {}
         self._taken = Results([], [], [])  # They are being worded.
 
@@ -42,17 +43,29 @@ class Analysis:
     def _detector(self) -> Detector:
         return Detector(self.tap.layout)
 
+    @functools.cached_property
+    def _turns(self) -> Turns:
+        return Turns()
+
     @property
     def stream_count(self) -> int:
         return len(self.streams - {HOST})
 
     def consume(self, batch: bytes) -> None:
-        words = np.frombuffer(batch, np.int32).reshape(-1, ROW.size // 4)
-        self.streams.update(np.bincount(words[words[:, KIND] <= FREE, _STREAM_COLUMN]).nonzero()[0].tolist())
+        rows = np.frombuffer(batch, ROWS)
+        self.streams.update(np.bincount(rows["stream"][rows["kind"] <= FREE]).nonzero()[0].tolist())
         self._backlog += batch
-        # One stream cannot race with itself, so most tests end with their events unread.
-        if len(self.streams) > 1 or self._captures or len(self._backlog) > _MAX_BACKLOG:
+        # Most tests use one stream, or one at a time, and so end with their events unread.
+        if self._captures or len(self._backlog) > _MAX_BACKLOG or self._may_race():
             self._catch_up()
+
+    def _may_race(self) -> bool:
+        if len(self.streams) <= 1:
+            return False
+        if "_detector" in vars(self):
+            return True
+        unread, self._turns_read = self._backlog[self._turns_read :], len(self._backlog)
+        return not self._turns.are_kept(unread, self.tap.stream_devices())
 
     def note(self, problem: str) -> None:
         self._problems.add(problem)

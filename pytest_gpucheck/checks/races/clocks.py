@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from pytest_gpucheck.device.events import HOST, STREAM, SUBJECT, TICK, Row
+from pytest_gpucheck.device import events
+from pytest_gpucheck.device.events import HOST, KIND, STREAM, SUBJECT, TICK, Row
 
 # For each stream, the last tick that has been waited for. Never changed in place, so a record can share it.
 Clock = NDArray[np.int64]
@@ -39,24 +40,24 @@ class Clocks:
             horizons = self._horizons[waiter] = np.maximum(self._host, self._clocks.get(waiter, 0)).tolist()
         return horizons
 
-    def record(self, row: Row) -> None:
-        self._events[row[SUBJECT]] = row, self._clocks.get(row[STREAM], self._idle)
+    def apply(self, row: Row) -> Row | None:
+        """Takes a row that may order work. For a wait for an event, it returns the record that it was for."""
+        kind = row[KIND]
+        if kind == events.RECORD:
+            self._events[row[SUBJECT]] = row, self._clocks.get(row[STREAM], self._idle)
+        elif kind == events.FORGET_EVENT:
+            self._events.pop(row[SUBJECT], None)
+        elif kind == events.SYNC_STREAM:
+            self._advance(HOST, self._clocks.pop(row[STREAM], self._idle), row[STREAM], row[TICK])
+        elif kind == events.SYNC_DEVICE:
+            self._synchronize_device(row[SUBJECT], row[TICK])
+        elif kind in (events.WAIT, events.SYNC_EVENT) and row[SUBJECT] in self._events:
+            record, clock = self._events[row[SUBJECT]]
+            self._advance(row[STREAM], clock, record[STREAM], record[TICK])
+            return record
+        return None
 
-    def forget(self, event: int) -> None:
-        self._events.pop(event, None)
-
-    def wait(self, waiter: int, event: int) -> Row | None:
-        """Returns the record that was waited for, if there is one."""
-        if event not in self._events:
-            return None
-        record, clock = self._events[event]
-        self._advance(waiter, clock, record[STREAM], record[TICK])
-        return record
-
-    def synchronize_stream(self, stream: int, tick: int) -> None:
-        self._advance(HOST, self._clocks.pop(stream, self._idle), stream, tick)
-
-    def synchronize_device(self, device: int, tick: int) -> None:
+    def _synchronize_device(self, device: int, tick: int) -> None:
         on_device = self._devices == device
         host = np.where(on_device, tick, self._host)
         for stream in [stream for stream in self._clocks if on_device[stream]]:

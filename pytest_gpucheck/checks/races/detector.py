@@ -269,29 +269,15 @@ class Detector:
     # Waits
 
     def _order(self, row: Row) -> None:
-        kind, waiter = row[KIND], HOST
-        record = None
-        if kind == events.RECORD:
-            self.clocks.record(row)
-            return
-        if kind == events.FORGET_EVENT:
-            self.clocks.forget(row[SUBJECT])
-            return
-        if kind == events.KEEP_FOR:
-            self._kept_for += (row[STREAM],)
-            return
-        if kind == events.SYNC_STREAM:
-            self.clocks.synchronize_stream(row[STREAM], row[TICK])
-            self._waits[HOST, row[STREAM]] = row, None
+        kind, record = row[KIND], self.clocks.apply(row)
+        if record:
+            self._waits[row[STREAM], record[STREAM]] = self._waits[row[STREAM], None] = row, record
+        elif kind == events.SYNC_STREAM:
+            self._waits[HOST, row[STREAM]] = self._waits[HOST, None] = row, None
         elif kind == events.SYNC_DEVICE:
-            self.clocks.synchronize_device(row[SUBJECT], row[TICK])
-        else:
-            waiter = row[STREAM]
-            record = self.clocks.wait(waiter, row[SUBJECT])
-            if record is None:
-                return
-            self._waits[waiter, record[STREAM]] = row, record
-        self._waits[waiter, None] = row, record
+            self._waits[HOST, None] = row, None
+        elif kind == events.KEEP_FOR:
+            self._kept_for += (row[STREAM],)
 
     # Results
 

@@ -1,12 +1,26 @@
 #pragma once
+#include <atomic>
 #include <mutex>
+#include <thread>
 
 namespace gpucheck {
 
-// Guards all of the tap's tables. Under it we never take the GIL, free a tensor, or call into CUDA.
-inline std::mutex tables_mutex;
+// An operator takes it a dozen times, each for a moment, and std::mutex is slow to release.
+class BriefMutex {
+ public:
+  void lock() {
+    while (is_taken_.exchange(true, std::memory_order_acquire)) std::this_thread::yield();
+  }
+  void unlock() { is_taken_.store(false, std::memory_order_release); }
 
-struct Lock : std::lock_guard<std::mutex> {
+ private:
+  std::atomic<bool> is_taken_{false};
+};
+
+// Guards all of the tap's tables. Under it we never take the GIL, free a tensor, or call into CUDA.
+inline BriefMutex tables_mutex;
+
+struct Lock : std::lock_guard<BriefMutex> {
   Lock() : lock_guard(tables_mutex) {}
 };
 

@@ -25,6 +25,12 @@ struct Touch {
   }
 };
 
+Layout layout_from(const int64_t* numbers, int length) {
+  Layout layout;
+  for (int i = 0; i < length; i++) layout.push_back(numbers[i]);
+  return layout;
+}
+
 struct Run {
   uintptr_t start, end;
 };
@@ -62,7 +68,7 @@ void tap_touch_storage(int kind, int op, c10::StorageImpl* storage, size_t bytes
 // A device block that we do not know starts at `base`.
 void tap_touch(int kind, int op, int argument, uintptr_t base, uintptr_t address, const int64_t* layout, int length) {
   if (observing()) guarded([&] {
-    if (auto access = locate(base, address, Layout(layout, layout + length))) Touch{kind, op, argument}(*access);
+    if (auto access = locate(base, address, layout_from(layout, length))) Touch{kind, op, argument}(*access);
   });
 }
 
@@ -77,7 +83,7 @@ void tap_touch_runs(int kind, int op, int argument, const Run* first, size_t cou
     for (c10::ArrayRef<Run> left = runs; !left.empty();) {
       auto [base, next] = pinned ? std::pair(left[0].start, UINTPTR_MAX) : block_around(left[0].start);
       size_t inside = std::ranges::lower_bound(left, next, {}, &Run::start) - left.begin();
-      auto access = base ? locate_runs(base, left.slice(0, inside), Layout(layout, layout + length)) : std::nullopt;
+      auto access = base ? locate_runs(base, left.slice(0, inside), layout_from(layout, length)) : std::nullopt;
       if (access) touch(*access);
       left = left.slice(inside);
     }

@@ -198,3 +198,13 @@ def test_ok_copy_to_meta_takes_only_the_shape():
         x = ones(4)
     x.to("meta").copy_(x)
     torch.cuda.synchronize()
+
+
+def test_bug_values_of_a_sparse_tensor():
+    indices, values = torch.tensor([[0, 1], [1, 0]], device="cuda"), ones(2)
+    sparse = torch.sparse_coo_tensor(indices, values, (2, 2), is_coalesced=True, check_invariants=False)
+    with torch.cuda.stream(forked()):
+        values.add_(1)  # earlier
+    assert sparse._nnz() == 2 and sparse.is_coalesced()
+    sparse.neg()  # expect: stream-race
+    torch.cuda.synchronize()
