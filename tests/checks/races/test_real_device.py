@@ -72,20 +72,6 @@ def test_cpp_wrapper(side, wait):
     take, give = aoti.unsafe_alloc_void_ptrs_from_tensors, aoti.alloc_tensors_by_stealing_from_void_ptrs
     launched(side, wait, lambda values: give(take([values])))
 
-def test_fused_by_torchscript(side):
-    @torch.jit.script
-    def fused(values: torch.Tensor):
-        return (values * 2 + 1).sin()
-
-    values = torch.ones(8, device="cuda")
-    for _ in range(3):
-        fused(values)
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        fused(values)
-    values.zero_()
-    torch.cuda.synchronize()
-
 def test_nested_tensor(side, wait):
     nested = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], device="cuda")
     side.wait_stream(torch.cuda.current_stream())
@@ -139,7 +125,6 @@ def test_stream_ordered_allocator_and_kernels_without_an_operator(tmp_path):
         "test_extension[racy]": "not checked",
         "test_declared_extension[racy]": "stream-race",
         "test_cpp_wrapper[racy]": "not checked",
-        "test_fused_by_torchscript": "not checked",
         "test_nested_tensor[racy]": "stream-race",
     }
 

@@ -38,7 +38,7 @@ struct Call : at::ObserverContext {
 
   int site() { return site_ < 0 ? site_ = current_site() : site_; }
 
-  bool looks_inside() const { return style == CUSTOM || style == RELAYED; }
+  bool looks_inside() const { return style == CUSTOM || style == RELAYED || style == FUSED; }
 
   // Whether what happens now is the operator's own doing, and not that of the program's code inside it.
   bool is_in_control() const { return !looks_inside() && !hook_started_since(frame); }

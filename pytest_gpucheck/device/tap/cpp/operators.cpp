@@ -232,8 +232,9 @@ void stop_operators() {
 int site_here() { return current && current->is_in_control() ? current->site() : current_site(); }
 
 int64_t tick_here() {
-  if (current && current->plan->style == FUSED)
-    log_blind_spot("TorchScript fused operators into a kernel, whose reads and writes we cannot see");
+  for (Call* call = current; call; call = call->outer)  // It allocates its results.
+    if (call->plan->style == FUSED)
+      log_blind_spot("TorchScript fused operators into a kernel, whose reads and writes we cannot see");
   return current && current->is_in_control() ? current->tick : next_tick();
 }
 

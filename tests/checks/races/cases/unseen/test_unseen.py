@@ -108,6 +108,23 @@ def test_ok_array_of_another_library_on_one_stream():
     x.sum()
 
 
+def fused():
+    """Python can make the label that TorchScript gives its kernels only while a profiler runs."""
+    with torch.autograd.profiler_legacy.profile(), torch._C._profiler._RecordFunctionFast("fused_add_mul"):
+        return torch.empty(4, device="cuda")
+
+
+def test_blind_fused_kernel():
+    with torch.cuda.stream(forked()):
+        x = fused()
+    x.sum()
+    torch.cuda.synchronize()
+
+
+def test_ok_fused_kernel_on_one_stream():
+    fused().sum()
+
+
 def test_doubt_array_is_converted():
     array = torch.ones(4, device="cuda").to("cpu", non_blocking=True).numpy()  # earlier
     np.array(array)  # later
