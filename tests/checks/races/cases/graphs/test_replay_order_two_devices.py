@@ -19,7 +19,7 @@ def replay_from_another_device(stream):
     with cuda.device(1):
         graph, doubled = capture(lambda: values * 2, stream=cuda.Stream())
     with cuda.stream(stream):
-        values.add_(1)
+        values.add_(1)  # earlier
     graph.replay()  # expect: stream-race
     cuda.synchronize(1)
 
@@ -35,7 +35,7 @@ def test_ok_replay_runs_on_the_graphs_own_device():
 def read_after_an_external_record(which):
     values, ready, side = ones(), cuda.Event(external=True), cuda.Stream()
     graph, results = capture(lambda: (values * 2, ready.record(), values * 3))
-    graph.replay()
+    graph.replay()  # earlier
     side.wait_event(ready)
     with cuda.stream(side):
         results[which].sum()  # expect: stream-race
@@ -55,7 +55,7 @@ def replay_with_an_external_wait(reads_first):
     filled.record()
     graph, kept = capture(lambda: (values * 2 if reads_first else None, filled.wait(), values * 2))
     with cuda.stream(side):
-        values.add_(1)
+        values.add_(1)  # earlier
         filled.record()
     graph.replay()  # expect: stream-race
     cuda.synchronize()
@@ -74,7 +74,7 @@ def replay_side_by_side(shares):
     first, one = capture(lambda: (left * 2).sum())
     second, two = capture(lambda: (right * 3).sum(), pool=first.pool() if shares else None)
     with cuda.stream(side):
-        first.replay()
+        first.replay()  # earlier
     second.replay()  # expect: stream-race
     cuda.synchronize()
 
@@ -93,7 +93,7 @@ def allocate_after_a_free(in_the_pool):
         values = ones()
     side.wait_stream(cuda.current_stream())
     with cuda.stream(side):
-        total = values.sum()
+        total = values.sum()  # earlier
     del values  # expect: reuse-race
     with cuda.use_mem_pool(pool if in_the_pool else other):
         made = ones()
