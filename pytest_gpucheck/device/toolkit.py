@@ -22,7 +22,7 @@ def wheel_folders() -> list[Path]:
 
 def find() -> Path | None:
     """The first folder with both nvcc and CUDA's headers."""
-    chosen = [Path(folder) for name in ("CUDA_HOME", "CUDA_PATH") if (folder := os.environ.get(name))]
+    chosen = [Path(given) for name in ("CUDA_HOME", "CUDA_PATH") if (given := os.environ.get(name))]
     on_path = [Path(nvcc).resolve().parents[1]] if (nvcc := shutil.which("nvcc")) else []
     for folder in (*chosen, *wheel_folders(), *on_path, Path("/usr/local/cuda")):
         if (folder / "bin" / "nvcc").exists() and (folder / "include" / "cuda_runtime.h").exists():

@@ -63,7 +63,7 @@ def launch_kernel(address: int, name: int, arguments: int, shared: int, *shape: 
     kernel = _module(address).kernel(text_at(name))
     if math.prod(block) > kernel.max_threads or not 0 <= shared <= _dynamic_shared_limit(address, name):
         return Error.INVALID_VALUE
-    pointers = (ctypes.c_void_p * len(kernel.parameter_sizes)).from_address(arguments)
+    pointers = (ctypes.c_size_t * len(kernel.parameter_sizes)).from_address(arguments)
     values = [ctypes.string_at(pointers[at], size) for at, size in enumerate(kernel.parameter_sizes)]
     stream = native.current_stream(native.current_device())
     try:

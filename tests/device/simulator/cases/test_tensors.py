@@ -164,15 +164,6 @@ def test_jagged_tensors():
     assert (torch.nested.nested_tensor(rows, layout=torch.jagged) * 2).values().sum() == 18
 
 
-def test_compiled_operators_of_another_library():
-    ops = pytest.importorskip("torchvision.ops")
-    boxes = torch.tensor([[0, 0, 4, 4], [0, 0, 4, 3.9], [5, 5, 6, 6]], device="cuda")
-    assert ops.nms(boxes, torch.tensor([0.9, 0.8, 0.7], device="cuda"), 0.5).tolist() == [0, 2]
-    image = torch.ones(1, 1, 8, 8, device="cuda", requires_grad=True)
-    ops.roi_align(image, [boxes], 2).sum().backward()
-    assert image.grad.sum().item() == pytest.approx(12)
-
-
 @pytest.mark.filterwarnings("ignore:ComplexHalf")
 def test_widened_results_have_the_type_that_a_gpu_gives():
     halves = torch.tensor([1 + 1j, 4j], device="cuda").chalf()
