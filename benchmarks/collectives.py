@@ -1,16 +1,19 @@
 """What the collectives check costs, and how soon it reports a deadlock.
 
-    python benchmarks/collectives.py [cost] [memory] [deadlock] [--calls N]
+    python benchmarks/collectives.py [cost] [memory] [deadlock] [removed] [--calls N]
 
 cost      The CPU time that the check adds to an all_reduce on the simulator, with the judging, against
           what TORCH_DISTRIBUTED_DEBUG=DETAIL adds to one on gloo.
 memory    The peak memory of a rank and of the judge, after a tenth of the calls and after all of them.
 deadlock  The time from the last of 8 ranks' blocking until the finding is there.
+removed   Leaves out each collective of DDP, FSDP2 and DTensor on one rank in turn, and counts the reports.
 """
 
 import argparse
 import contextlib
+import importlib
 import io
+import itertools
 import multiprocessing
 import os
 import resource
@@ -18,11 +21,14 @@ import statistics
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from pytest_gpucheck import checking
 
@@ -146,8 +152,65 @@ def deadlock(_: int) -> bool:
     return seconds < 10
 
 
+def train(values: torch.Tensor, library: str, removed: int) -> tuple[int, bool]:
+    """Returns the number of calls, and whether the rank raised."""
+    from torch.distributed import fsdp
+    from torch.distributed.tensor import init_device_mesh, parallel
+
+    from pytest_gpucheck.device.simulator.distributed import kernels, lanes, transport
+
+    on_nccl, count = kernels._on_nccl, itertools.count(1)
+
+    def leave_one_out(call: Any, backend: Any) -> Any:
+        if next(count) != removed or dist.get_rank() == 0:
+            return on_nccl(call, backend)
+        done = transport.Transfer(is_over=True)
+        return lanes.Work(backend.lane(call.device), done, torch.cuda.current_stream(), call.outputs, [])
+
+    model: Any = nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 16)).cuda()
+    with mock.patch.object(kernels, "_on_nccl", leave_one_out), contextlib.suppress(RuntimeError):
+        if library == "DDP":
+            model = nn.parallel.DistributedDataParallel(model)
+        elif library == "FSDP2":
+            for module in (model[0], model):
+                fsdp.fully_shard(module)
+        else:
+            plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
+            parallel.parallelize_module(model, init_device_mesh("cuda", (2,)), plan)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01, foreach=False)
+        for _ in range(2):
+            model(values[None]).sum().backward()
+            optimizer.step()
+        return next(count) - 1, False
+    return 0, True
+
+
+def without(_: int, library: str, removed: int) -> tuple[int, str]:
+    with contextlib.redirect_stderr(io.StringIO()), simulated() as report:
+        (calls, _), (_, raised) = on_ranks(2, "nccl", train, library, removed)
+    rules = [finding.rule for finding in report.findings]
+    return calls, rules[0] if rules else "the rank fails by itself" if raised else "nothing"
+
+
+def removed(_: int) -> bool:
+    for module in ("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.parallel"):
+        importlib.import_module(module)  # Once, before the forks.
+    all_seen = True
+    for library in ("DDP", "FSDP2", "DTensor"):
+        ((calls, intact),) = in_forks(1, without, library, 0)
+        outcomes = Counter(in_forks(1, without, library, call + 1)[0][1] for call in range(calls))
+        print(f"{library}: intact, {intact}. Without each of its {calls} calls: {dict(outcomes)}")
+        all_seen &= intact == "nothing" and "nothing" not in outcomes
+    return all_seen
+
+
 def main() -> bool:
-    parts = {"cost": (cost, 2_000), "memory": (memory, 100_000), "deadlock": (deadlock, 0)}
+    parts = {
+        "cost": (cost, 2_000),
+        "memory": (memory, 100_000),
+        "deadlock": (deadlock, 0),
+        "removed": (removed, 0),
+    }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--calls", type=int)

@@ -119,7 +119,9 @@ class Logbook:
         elif kind == "leave":
             job.leave(rank, values[0] and _group(values[0]), values[1], _stack(values[2]))
         elif kind == "model":
-            process.entry.replicas.add(rank, values[0], _group(values[1]), values[2], _stack(values[3]))
+            process.entry.replicas.add(rank, values[0], _group(values[1]), _stack(values[2]))
+        elif kind == "names":
+            process.entry.replicas.name(rank, *values)
         else:
             process.entry.replicas.step(rank, values[0], values[1], values[2], _stack(values[3]))
 

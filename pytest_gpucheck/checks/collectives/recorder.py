@@ -35,6 +35,7 @@ class Recorder(Observer):
         self._logbook: Logbook | None = None
         self._endings: Endings | None = None
         self._definitions: dict[tuple[events.Request, int], int] = {}
+        self._names: dict[int, tuple[str, ...]] = {}  # Of each model's parameters, as last logged.
         self._last_stall: object = None
         self._captured: list[events.Issued | events.Waited] = []
         self._graphs: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
@@ -72,14 +73,14 @@ class Recorder(Observer):
         self._why_no_log = _OTHER_STORE if folder else _NO_FOLDER
         if folder and event.meeting_place and event.size > 1:
             self._endings = self._endings or Endings(self._subscription.enter_context(Patches([])))
-            self._endings.forget()
+            self._endings.begin()
             self._path = log.path_of(folder, event.meeting_place, event.size)
             self._writer = log.Writer(self._path)
             self._writer.write("join", event.rank, event.size)
 
     def _close_log(self) -> None:
         writer, self._writer, self._logbook = self._writer, None, None
-        self._definitions = {}
+        self._definitions, self._names = {}, {}
         if writer:
             writer.close()
 
@@ -89,7 +90,7 @@ class Recorder(Observer):
             self._captured.append(event._replace(captured=False))
         elif isinstance(event, events.Issued):
             self._last_stall = None
-            self._endings.forget()
+            self._endings.status = None  # It has gone on, so that exit was caught.
             writer.write_call(self._define(writer, event), event.number, event.batch)
         elif isinstance(event, events.Waited):
             writer.write("wait", event.numbers, event.stream, event.thread)
@@ -106,8 +107,11 @@ class Recorder(Observer):
             if not event.group:
                 self._close_log()
         elif isinstance(event, events.Replicated):
-            writer.write("model", event.model, event.group, event.names, self._stack(event.site))
+            writer.write("model", event.model, event.group, self._stack(event.site))
         elif isinstance(event, events.Stepped):
+            if self._names.get(event.model) != event.names:
+                self._names[event.model] = event.names
+                writer.write("names", event.model, event.names)
             writer.write("step", event.model, event.digests, event.owned, self._stack(event.site))
 
     def _define(self, writer: log.Writer, call: events.Issued) -> int:

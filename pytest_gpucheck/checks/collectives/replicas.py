@@ -19,8 +19,8 @@ _MOST_OPEN_STEPS = 256  # A rank that has run out of batches takes no more steps
 class _Replica:
     model: Hashable  # The same on all ranks.
     group: Group
-    names: Sequence[str]
     made_at: Stack
+    names: Sequence[str] = ()
     steps: int = 0
     position: Hashable = None
     steps_at_position: int = 0
@@ -29,8 +29,8 @@ class _Replica:
 class _Step(NamedTuple):
     replica: _Replica
     number: int
-    digests: Sequence[int]
-    owned: Sequence[int]
+    digests: dict[str, int]
+    owned: set[str]
     stack: Stack
 
 
@@ -42,10 +42,14 @@ class Replicas:
     _open: dict[Hashable, dict[int, _Step]] = field(default_factory=dict)
     _reported: set[Hashable] = field(default_factory=set)
 
-    def add(self, rank: int, model: int, group: Group, names: Sequence[str], stack: Stack) -> None:
+    def add(self, rank: int, model: int, group: Group, stack: Stack) -> None:
         life, _ = self.job.position(rank, group)
         self._made[rank, life] += 1
-        self._replicas[rank, model] = _Replica((life, self._made[rank, life]), group, names, stack)
+        self._replicas[rank, model] = _Replica((life, self._made[rank, life]), group, stack)
+
+    def name(self, rank: int, model: int, names: Sequence[str]) -> None:
+        if replica := self._replicas.get((rank, model)):
+            replica.names = names
 
     def step(self, rank: int, model: int, digests: Sequence[int], owned: Sequence[int], stack: Stack) -> None:
         """Steps are paired by the collectives before them, since a rank under `join()` leaves some out."""
@@ -57,7 +61,8 @@ class Replicas:
         replica.steps += 1
         key = replica.model, position, replica.steps_at_position
         steps = self._open.setdefault(key, {})
-        steps[rank] = _Step(replica, replica.steps, digests, owned, stack)
+        by_name = dict(zip(replica.names, digests, strict=True))
+        steps[rank] = _Step(replica, replica.steps, by_name, {replica.names[one] for one in owned}, stack)
         if len(steps) == len(replica.group.members):
             self._compare(self._open.pop(key))
         elif len(self._open) > _MOST_OPEN_STEPS:
@@ -72,11 +77,12 @@ class Replicas:
         replica = ours.replica
         for other, theirs in others:
             # Optimizers with no parameter in common step a shard each, and the ranks share the results later.
-            if replica.model in self._reported or set(ours.owned).isdisjoint(theirs.owned):
+            if replica.model in self._reported or ours.owned.isdisjoint(theirs.owned):
                 continue
-            pairs = zip(replica.names, ours.digests, theirs.digests, strict=False)
-            if names := tuple(name for name, one, another in pairs if one != another):
+            if names := tuple(
+                name for name, one in ours.digests.items() if theirs.digests.get(name, one) != one
+            ):
                 self._reported.add(replica.model)
-                total, ranks = len(replica.names), (rank, other)
+                total, ranks = len(ours.digests), (rank, other)
                 drift = Drift(replica.group, ranks, names, total, ours.number, ours.stack, replica.made_at)
                 self.job.problems.append(drift)

@@ -98,7 +98,6 @@ class Replicated(NamedTuple):
 
     model: int
     group: Group
-    names: tuple[str, ...]  # Of the parameters that it keeps equal.
     site: int
 
 
@@ -106,6 +105,7 @@ class Stepped(NamedTuple):
     """An optimizer's step on a model's parameters is over."""
 
     model: int
+    names: tuple[str, ...]  # Of the parameters that should be equal on all ranks.
     digests: tuple[int, ...]  # One for each name.
     owned: tuple[int, ...]  # The positions of the optimizer's own parameters.
     site: int

@@ -45,46 +45,50 @@ def _is_outermost(step: FrameType) -> bool:
     return frame is None
 
 
+def _kept_equal(model: Any) -> dict[str, torch.Tensor]:
+    """As they are now: a parameter that is added or unfrozen after the wrapping is never averaged."""
+    return {
+        name: parameter
+        for name, parameter in model.module.named_parameters()
+        if type(parameter) is torch.nn.Parameter
+        and parameter.is_cuda
+        and name not in model.parameters_to_ignore
+    }
+
+
 def install(feed: Feed, patches: Patches) -> None:
     if not (feed.simulated and torch.distributed.is_available()):
         return
-    models: weakref.WeakKeyDictionary[Any, tuple[int, list[torch.Tensor]]] = weakref.WeakKeyDictionary()
+    models: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
     numbers = itertools.count()
 
     def made(model: Any) -> None:
         group = calls.group_of(model.process_group)
-        if not (group and len(group.members) > 1 and calls.is_nccl(model.process_group)):
-            return
-        kept_equal = {
-            name: parameter
-            for name, parameter in model.module.named_parameters()
-            if type(parameter) is torch.nn.Parameter
-            and parameter.requires_grad
-            and parameter.is_cuda
-            and name not in model.parameters_to_ignore
-        }
-        if not (number := next(numbers)):
-            patches.callback(register_optimizer_step_post_hook(after_step).remove)
-        models[model] = number, list(kept_equal.values())
-        site = feed.tap.native.current_site()
-        feed.tell(Observer.distributed, Replicated(number, group, tuple(kept_equal), site))
+        if group and len(group.members) > 1 and calls.is_nccl(model.process_group):
+            if not (number := next(numbers)):
+                patches.callback(register_optimizer_step_post_hook(after_step).remove)
+            models[model] = number
+            feed.tell(Observer.distributed, Replicated(number, group, feed.tap.native.current_site()))
 
     def stepped(optimizer: Any, step: FrameType) -> None:
         if not _is_outermost(step) or torch.cuda.is_current_stream_capturing():
             return
         own = {id(parameter) for part in optimizer.param_groups for parameter in part["params"]}
-        for model, (number, parameters) in list(models.items()):
-            owned = tuple(position for position, one in enumerate(parameters) if id(one) in own)
-            if owned and not model._comm_hooks:  # A hook may keep gradients local on purpose.
-                digests, site = tuple(map(_digest, parameters)), feed.tap.native.current_site()
-                feed.tell(Observer.distributed, Stepped(number, digests, owned, site))
+        for model, number in list(models.items()):
+            if model._comm_hooks:  # A hook may keep gradients local on purpose.
+                continue
+            with torch._C.DisableTorchFunction():
+                parameters = _kept_equal(model)
+            if owned := tuple(place for place, one in enumerate(parameters.values()) if id(one) in own):
+                digests, site = tuple(map(_digest, parameters.values())), feed.tap.native.current_site()
+                feed.tell(Observer.distributed, Stepped(number, tuple(parameters), digests, owned, site))
 
     @never_compiled
     def after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
         if not torch.compiler.is_compiling() and models:
             feed.attempt(stepped, optimizer, sys._getframe(1))
 
-    def construct(original: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+    def construct(original: Any, model: Any, /, *args: Any, **kwargs: Any) -> None:
         __tracebackhide__ = True
         original(model, *args, **kwargs)
         feed.attempt(made, model)

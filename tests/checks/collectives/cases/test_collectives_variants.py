@@ -234,6 +234,8 @@ def with_idle_threads(rank):
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         pool.submit(int).result()
         threading.Thread(target=threading.Event().wait, daemon=True).start()
+        batches = iter(torch.utils.data.DataLoader(range(4), num_workers=1))
+        next(batches)
         dist.recv(ones(), 1 - rank)  # expect: collective-deadlock
 
 
@@ -372,6 +374,20 @@ def bypass_the_wrapper(rank):
 
 def test_bug_forward_past_the_wrapper():
     launch(bypass_the_wrapper)
+
+
+def unfreeze_after_wrapping(rank):
+    layer = torch.nn.Linear(4, 1, device="cuda")
+    layer.weight.requires_grad_(False)
+    model, optimizer = DistributedDataParallel(layer), torch.optim.SGD(layer.parameters(), lr=0.1)
+    for _ in range(2):
+        model(ones() * rank).sum().backward()
+        optimizer.step()  # expect: replica-drift
+        layer.weight.requires_grad_()
+
+
+def test_bug_parameter_unfrozen_after_wrapping():
+    launch(unfreeze_after_wrapping)
 
 
 def partner_of_the_test(store):
