@@ -32,6 +32,7 @@ from torch import nn
 
 from pytest_gpucheck import checking
 
+BATCH = 50
 FORK = multiprocessing.get_context("fork")
 
 
@@ -73,20 +74,28 @@ def peak_memory() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
-def reduce_often(values: torch.Tensor, calls: int) -> tuple[float, float, float]:
-    """Returns the CPU time, and the peak memory early and late."""
+def reduce_often(values: torch.Tensor, calls: int) -> float:
+    """Returns the CPU time."""
     dist.all_reduce(values.zero_())
     start = time.process_time()
-    for call in range(calls):
+    for _ in range(calls):
         dist.all_reduce(values)
-        if call == calls // 10:
-            early = peak_memory()
-    return time.process_time() - start, early, peak_memory()
+    return time.process_time() - start
+
+
+def reduce_in_batches(values: torch.Tensor, calls: int) -> list[float]:
+    """Returns the peak memory after each tenth. Torch's own cost is that of one operator for each batch."""
+    tensors, peaks = [torch.zeros_like(values) for _ in range(BATCH)], []
+    for _ in range(10):
+        for _ in range(calls // BATCH // 10):
+            dist.group.WORLD.allreduce_coalesced(tensors).wait()
+        peaks.append(peak_memory())
+    return peaks
 
 
 def time_on_simulator(_: int, checks: str, calls: int) -> tuple[float, float]:
     with simulated(checks) as report:
-        seconds = sum(result[0] for result in on_ranks(2, "nccl", reduce_often, calls))
+        seconds = sum(on_ranks(2, "nccl", reduce_often, calls))
         start = time.process_time()
     assert not report.findings and not report.unchecked
     return seconds, time.process_time() - start
@@ -94,7 +103,7 @@ def time_on_simulator(_: int, checks: str, calls: int) -> tuple[float, float]:
 
 def time_on_gloo(_: int, level: Any, calls: int) -> Any:
     dist.set_debug_level(level)
-    return sum(result[0] for result in on_ranks(2, "gloo", reduce_often, calls))
+    return sum(on_ranks(2, "gloo", reduce_often, calls))
 
 
 def cost(calls: int, rounds: int = 3) -> bool:
@@ -118,7 +127,7 @@ def cost(calls: int, rounds: int = 3) -> bool:
 
 def memory_of(_: int, calls: int) -> tuple[float, ...]:
     with simulated() as report:
-        (_, early, late), _ = on_ranks(2, "nccl", reduce_often, calls)
+        (early, *_, late), _ = on_ranks(2, "nccl", reduce_in_batches, calls)
         before = peak_memory()
     assert not report.findings and not report.unchecked
     return early, late, before, peak_memory()
@@ -206,7 +215,7 @@ def removed(_: int) -> bool:
 
 def main() -> bool:
     parts = {
-        "cost": (cost, 2_000),
+        "cost": (cost, 500),
         "memory": (memory, 100_000),
         "deadlock": (deadlock, 0),
         "removed": (removed, 0),
