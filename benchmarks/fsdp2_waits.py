@@ -1,6 +1,17 @@
 """Removes each of FSDP2's waits in turn, trains on four simulated ranks, and prints what is reported.
 
 python benchmarks/fsdp2_waits.py [FUNCTION ...]     # only the waits in these functions
+
+In torch 2.13 the removals that are not reported are harmless one at a time, for these reasons:
+
+- The copy-in stream makes the same wait a line earlier, and the all-gather stream waits for that stream
+  before each all-gather (four waits).
+- `finalize_backward`, or the wait just before, has waited for a later event of the same work (two).
+- `reset_iter_state` waits for the last reductions twice, and either wait covers the rest (four).
+- The event was recorded on the stream that waits for it (one).
+- Nothing reads the result of an unused all-gather, and NCCL keeps its tensors until it is done (two).
+- The reduce-scatter's input is held, and gradients are read, only after other waits (one, added for ROCm).
+- Its branch needs a group of no ranks, and so cannot be reached (one).
 """
 
 from __future__ import annotations
