@@ -16,15 +16,15 @@ def _flow(sender: Made, receiver: Made) -> tuple[int, int]:
     if ours.kind in ("gather", "scatter") and ours.peer != (target if ours.kind == "gather" else source):
         return 0, 0
     return (
-        ours.sends[target] if ours.sends else ours.count,
-        theirs.receives[source] if theirs.receives else theirs.count,
+        ours.sends[target] if ours.sends else ours.elements,
+        theirs.receives[source] if theirs.receives else theirs.elements,
     )
 
 
 def _difference(one: Made, other: Made) -> Aspect | None:
     ours, theirs = one.request.arguments, other.request.arguments
     if ours.is_to_one_peer:
-        flows = [(ours.count, theirs.count)]
+        flows = [(ours.elements, theirs.elements)]
     elif ours.kind != theirs.kind:
         return "kind"
     elif ours.peer != theirs.peer:

@@ -35,7 +35,7 @@ _ASPECTS = {"operation": "reduce operation", "count": "number of elements"}
 def _call(made: Made) -> str:
     """As in "all_reduce(6 x float32, SUM)"."""
     arguments, members = made.request.arguments, made.request.group.members
-    parts = [f"{arguments.count} x {arguments.dtype}"] if arguments.dtype else []
+    parts = [f"{arguments.elements} x {arguments.dtype}"] if arguments.dtype else []
     if arguments.sends:
         parts = [arguments.dtype, f"sends {list(arguments.sends)}", f"receives {list(arguments.receives)}"]
     if arguments.peer != NOBODY:

@@ -82,6 +82,6 @@ def describe(name: str, values: Mapping[str, Any], size: int) -> Iterator[Argume
     for tensor, sends, receives in _parts(name, values, size):
         common = Arguments(KINDS[name], str(tensor.dtype).removeprefix("torch."), 0, peer, operation)
         if len(counts := {*sends, *receives}) == 1:
-            yield common._replace(count=counts.pop())
+            yield common._replace(elements=counts.pop())
         else:
             yield common._replace(sends=tuple(sends), receives=tuple(receives))

@@ -19,10 +19,10 @@ class Arguments(NamedTuple):
 
     kind: str
     dtype: str = ""
-    count: int = 0  # Of elements. Where each member has a part, those of one part.
+    elements: int = 0  # Where each member has a part, those of one part.
     peer: int = NOBODY  # The root or peer, as a rank within the group.
     operation: str = ""
-    # The elements for and from each member, unless all are `count`.
+    # The elements for and from each member, unless all are `elements`.
     sends: tuple[int, ...] = ()
     receives: tuple[int, ...] = ()
 

@@ -103,7 +103,7 @@ def never_complete(program, partners):
 def disagreeing(program, partners):
     def seen(call):
         arguments = program[call[0]][call[1]].calls[call[2]]
-        return arguments.is_to_one_peer or arguments.kind, arguments.count
+        return arguments.is_to_one_peer or arguments.kind, arguments.elements
 
     return {call for call, others in partners.items() if any(o and seen(o) != seen(call) for o in others)}
 

@@ -45,6 +45,8 @@ def queue(
         # The kernels captured next do run, and must not index with uninitialised memory. It is undone later.
         for output in writes:
             host.alias(output).zero_()
-        return Transfer(lambda: native.capture_call(lambda: lane.complete(*latest), []), lambda: False)
+        return Transfer(
+            lambda: native.capture_call(lambda: lane.complete(next(iter(latest), None)), []), lambda: False
+        )
 
     return lane.queue(stand_in, uses, writes)
