@@ -54,10 +54,11 @@ class Collectives(Check):
         elif self.run.in_child:
             if is_over:
                 self._recorder.end_process()
-        elif self.run.shared_folder:
+        elif (folder := self.run.shared_folder) and phase != "setup":
             if is_over and self.run.device == "cuda":
                 yield Count(_ON_REAL_GPU)
-            yield from self._judge(self.run.shared_folder, test, is_over)
+            if names := os.listdir(folder):  # noqa: PTH208  # Most tests pay only for this.
+                yield from self._judge(folder, names, test, is_over)
 
     def summarize(self, counts: Mapping[str, int]) -> str:
         phrases = (
@@ -67,13 +68,12 @@ class Collectives(Check):
             phrases.append("replica-drift does not run on a real GPU")
         return "; ".join(phrases)
 
-    def _judge(self, folder: Path, test: Test, is_over: bool) -> Iterator[Result]:
+    def _judge(self, folder: Path, names: list[str], test: Test, is_over: bool) -> Iterator[Result]:
         from pytest_gpucheck.checks.collectives import log
         from pytest_gpucheck.checks.collectives.logbook import Logbook
         from pytest_gpucheck.checks.collectives.report import Reporter
 
-        names = sorted(name for name in os.listdir(folder) if name.startswith(log.PREFIX))  # noqa: PTH208
-        for path in map(folder.joinpath, names):
+        for path in sorted(folder / name for name in names if name.startswith(log.PREFIX)):
             # After a fault it is not put back, and is read from its start again.
             logbook = self._logbooks.pop(path, None) or Logbook(path)
             if not is_over:
