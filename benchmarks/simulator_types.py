@@ -56,12 +56,14 @@ def main() -> int:
     if not options.real:
         simulator.install(1)
     warnings.simplefilter("ignore")
+    from torch.testing._internal.common_device_type import onlyCPU
     from torch.testing._internal.common_dtype import all_types_and_complex_and
     from torch.testing._internal.common_methods_invocations import op_db
 
     counts: collections.Counter[str] = collections.Counter()
     for entry in op_db:
-        if options.entries and entry.name not in options.entries:
+        is_for_the_cpu = onlyCPU in entry.decorators
+        if is_for_the_cpu or (options.entries and entry.name not in options.entries):
             continue
         notes = collections.defaultdict(list)
         for dtype in all_types_and_complex_and(torch.bool, torch.half, torch.bfloat16, torch.chalf):
