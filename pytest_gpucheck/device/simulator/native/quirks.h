@@ -238,7 +238,7 @@ inline void run_assert(const OperatorHandle& op, Stack* stack) {
 
 inline HostKernel host_kernel(const OperatorHandle& op) {
   if (is_named(op, {"mm", "bmm", "addmm", "addmm_", "baddbmm", "baddbmm_", "addbmm", "addmv", "_convolution",
-                    "convolution_backward"}))
+                    "convolution_backward", "sparse_sampled_addmm"}))
     return run_product;
   if (is_named(op, {"linalg_vector_norm"})) return run_norm;
   if (is_named(op, {"_int_mm"})) return run_integer_product;
