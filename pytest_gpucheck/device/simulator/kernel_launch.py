@@ -91,9 +91,6 @@ def launch(
     if (current := native.current_stream(device)) != stream:
         C._cuda_setStream(stream, device)
     try:
-        if holding.current and _recording.outcomes is not None:  # Its caller will look at the memory.
-            with holding.current.entered() as schedule:
-                schedule.finish_stream((device, stream))
         if _recording.rehearsal is not None:
             outcome = _run(request, find_among({}, _recording.rehearsal.keep), finds_races=True)
         elif native.is_capturing():
@@ -144,7 +141,7 @@ def _capture(request: Launch, tensors: Tensors) -> Outcome:
 
 def _queue(request: Launch, finder: Any, tensors: Tensors | None) -> Outcome:
     __tracebackhide__ = True
-    if not holding.current or _recording.outcomes is not None:
+    if not holding.current:
         return _run_and_report(request, finder, tensors)
     from pytest_gpucheck.device.simulator.holding import launches
 

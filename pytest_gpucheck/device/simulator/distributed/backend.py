@@ -18,6 +18,7 @@ from torch import Tensor
 from pytest_gpucheck.device.distributed import calls, methods
 from pytest_gpucheck.device.distributed.events import Group
 from pytest_gpucheck.device.gaps import NotSimulated
+from pytest_gpucheck.device.simulator.distributed import held
 from pytest_gpucheck.device.simulator.distributed.bindings import c10d, replace_method
 from pytest_gpucheck.device.simulator.distributed.lanes import Lane, Work, handle_of
 from pytest_gpucheck.device.simulator.distributed.transport import Transfer, Transport
@@ -114,6 +115,7 @@ class ProcessGroupNCCL(c10d.ProcessGroupGloo):  # type: ignore[misc,name-defined
 
     def shutdown(self) -> None:
         for lane in list(self._lanes.values()):
+            held.before_transfer(lane)
             with contextlib.suppress(dist.DistBackendError, NotSimulated):  # Often this is a `finally` block.
                 lane.complete()
         self.abort()

@@ -146,6 +146,13 @@ def test_fails_before_a_collective_has_written(group, is_async):
     assert total.item() == 4 and (not is_async or work.wait.__qualname__.endswith("wait"))
 
 
+def test_differs_though_the_group_ends_first(group):
+    part, whole = torch.ones(4, device="cuda"), torch.zeros(4, device="cuda")
+    work = dist.all_gather([whole], part, async_op=True)
+    whole.sum()
+    work.wait()
+
+
 class TestWithSubtests(unittest.TestCase):
     def test_fails_in_a_subtest(self):
         for value in (1, 2):
