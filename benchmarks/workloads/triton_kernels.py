@@ -103,7 +103,7 @@ def peak_bytes():
 def test_shadow(record_property):
     """In place, so every byte has a history. A stride that is not 1 keeps each access to one element."""
     dtype, stride = getattr(torch, os.environ["DTYPE"]), int(os.environ["STRIDE"])
-    x = torch.ones(128 << 20, dtype=torch.int8, device=DEVICE).view(dtype)
+    x = torch.ones(64 << 20, dtype=torch.int8, device=DEVICE).view(dtype)
     negate_kernel[(1,)](x, stride, 1024)
     before, count = peak_bytes(), x.numel() // stride
     negate_kernel[(count // 1024,)](x, stride, 1024)

@@ -35,7 +35,7 @@ def _found_at(address: int) -> Allocation | None:
 def allocation_at(address: int) -> Memory | None:
     """Device memory or pinned memory."""
     found = _found_at(address)
-    return found and Memory("global", "", found.start, found.size, found.device)
+    return Memory("global", "", found.start, found.size, found.device) if found else None
 
 
 def float_tensor_at(address: int) -> torch.Tensor | None:

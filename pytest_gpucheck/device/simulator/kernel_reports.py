@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
-from pytest_gpucheck.device.events import ATOMIC, READ, WRITE
+from pytest_gpucheck.device.events import ATOMIC, READ, READ_SOME, WRITE, WRITE_SOME
 from pytest_gpucheck.device.feed import feed
 from pytest_gpucheck.device.kernel_events import Cause, NonFiniteResult, Screened
 from pytest_gpucheck.device.observer import Observer
@@ -55,7 +55,8 @@ def tell_accesses(launch: Launch, outcome: Outcome, tensors: Tensors) -> None:
         for storage in outcome.storages:
             if is_pinned := storage.device < 0:
                 tap.native.watch_pinned(storage.start, storage.size)
-            for kind, bounds in ((READ, storage.read), (WRITE, storage.written), (ATOMIC, storage.updated)):
+            kinds = (READ, WRITE, ATOMIC) if storage.is_exact else (READ_SOME, WRITE_SOME, WRITE_SOME)
+            for kind, bounds in zip(kinds, (storage.read, storage.written, storage.updated), strict=True):
                 if bounds:
                     at = _position_of(launch, storage, bounds[0])
                     number, tensor = (0, None) if at is None else (numbers.index(at), tensors[at][1])

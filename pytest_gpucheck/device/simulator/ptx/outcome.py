@@ -32,6 +32,7 @@ class Touched(NamedTuple):
     device: int
     non_finite_read: int  # Bits of NonFinite, where the storage was there to be written.
     non_finite_written: int
+    is_exact: bool  # Otherwise a set had too many runs, and has only the one that spans them.
     read: array[int]
     written: array[int]
     updated: array[int]  # By atomics.
@@ -55,11 +56,11 @@ def read_outcome(launch: Launch, status: Status, report: Report) -> Outcome:
     hazards = [_hazard(launch, numbers[start : start + _FINDING]) for start in range(3, at, _FINDING)]
     storages = []
     while at < len(numbers):
-        start, size, device, given, made, reads, writes, updates = numbers[at : at + 8]
-        first, second, third = at + 8, at + 8 + reads, at + 8 + reads + writes
+        start, size, device, given, made, is_exact, reads, writes, updates = numbers[at : at + 9]
+        first, second, third = at + 9, at + 9 + reads, at + 9 + reads + writes
         at = third + updates
         sets = numbers[first:second], numbers[second:third], numbers[third:at]
-        storages.append(Touched(start, size, device, given, made, *sets))
+        storages.append(Touched(start, size, device, given, made, bool(is_exact), *sets))
     return Outcome(status, pc, bool(is_incomplete), hazards, storages, report.output, report.assertion)
 
 

@@ -84,6 +84,9 @@ def _changed_argument(tuning: Tuning, call_again: Callable[[], object]) -> Argum
             storage for outcome in outcomes for storage in outcome.storages if storage.start in after
         ):
             bounds = storage.written + storage.updated
+            if not storage.is_exact:
+                feed.not_checked("an autotuned kernel's writes are too scattered to compare", Observer.hazard)
+                continue
             for start, end in zip(bounds[::2], bounds[1::2], strict=True):
                 if (
                     ctypes.string_at(start, end - start)

@@ -146,6 +146,14 @@ def test_counted_barrier(module):
     assert out.tolist() == list(range(32, 64))
 
 
+@pytest.mark.parametrize(("blocks", "runs"), [(8, 8 * 1024), (129, 1)])
+def test_scattered_writes_are_listed_up_to_a_limit(module, blocks, runs):
+    out = zeros(blocks * 2048, np.int16)
+    [storage] = run_clean(module, "every_other", blocks, 1024, out).storages
+    assert (storage.is_exact, len(storage.written)) == (runs > 1, 2 * runs)
+    assert (storage.written[0], storage.written[-1]) == (out.ctypes.data, out.ctypes.data + out.nbytes - 2)
+
+
 def test_endless_kernel_ends_at_the_budget(module):
     assert launch(module, "endless", 3, 64, zeros(1), budget=100_000).status is Status.OVER_BUDGET
 

@@ -8,6 +8,7 @@ namespace {
 
 // As many as the largest card holds at once. A kernel that needs more to wait together hangs there too.
 constexpr int kResidentThreads = 132 * 2048, kResidentBlocks = 132 * 32;
+constexpr u64 kMostRuns = 1 << 17;  // A longer list would take far more room than the bytes that it names.
 constexpr int kFirstPatience = 256, kLaterPatience = 2;
 
 bool has_window(Space space) { return space != Space::GLOBAL && space != Space::CONST; }
@@ -179,10 +180,21 @@ const std::vector<i64>& Machine::finish() {
   report_ = {step_.pc, findings_.is_incomplete, i64(findings.size())};
   report_.insert(report_.end(), (const i64*)findings.data(), (const i64*)(findings.data() + findings.size()));
   for (Region& region : regions) {
-    const std::vector<u64> bounds[] = {region.read.bounds(region.start), region.written.bounds(region.start), region.updated.bounds(region.start)};
+    bool is_exact = true;
+    auto bounds_of = [&](const ByteSet& bytes) {
+      std::vector<u64> found;
+      u64 count = 0;
+      bytes.each_run([&](u64 start, u64 end) {
+        if (++count > kMostRuns) found.resize(1), is_exact = false;
+        else found.push_back(region.start + start);
+        found.push_back(region.start + end);
+      });
+      return found;
+    };
+    const std::vector<u64> bounds[] = {bounds_of(region.read), bounds_of(region.written), bounds_of(region.updated)};
     if (region.variable >= 0 || bounds[0].size() + bounds[1].size() + bounds[2].size() == 0) continue;
-    transfers_.finish(region, bounds[1]);
-    report_.insert(report_.end(), {i64(region.start), i64(region.size), region.device, region.non_finite_read, region.non_finite_written});
+    transfers_.finish(region);
+    report_.insert(report_.end(), {i64(region.start), i64(region.size), region.device, region.non_finite_read, region.non_finite_written, is_exact});
     for (const auto& each : bounds) report_.push_back(each.size());
     for (const auto& each : bounds) report_.insert(report_.end(), each.begin(), each.end());
   }

@@ -54,10 +54,17 @@ class ByteSet {
     }
   }
 
-  // The start and end of each run, in order, with `base` added.
-  std::vector<u64> bounds(u64 base) const {
-    std::vector<u64> found;
-    auto flip = [&](u64 at) { found.empty() || found.back() != base + at ? found.push_back(base + at) : found.pop_back(); };
+  // Calls `visit` with the start and end of each run, in order.
+  template <class Visit>
+  void each_run(Visit visit) const {
+    u64 start = 0, end = 0;
+    bool is_inside = false;
+    auto flip = [&](u64 at) {
+      if (!(is_inside = !is_inside)) return void(end = at);
+      if (at == end) return;  // It goes on in the next page.
+      if (end) visit(start, end);
+      start = at;
+    };
     pages_.each([&](u64 number, const auto& words) {
       u64 inside = 0, at = number * kPage;
       u64 in_all = ~0ull;
@@ -69,7 +76,7 @@ class ByteSet {
       }
       if (inside) flip(at);
     });
-    return found;
+    if (end) visit(start, end);
   }
 
  private:

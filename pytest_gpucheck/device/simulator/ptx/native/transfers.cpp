@@ -135,8 +135,7 @@ void Transfers::open_mask(Region& region, bool create) {
   region.asked_for_mask = true;
   if (!launch_.shadow || region.variable >= 0 || region.device < 0) return;
   if (!(region.mask = launch_.shadow->open(region.start, region.size, create))) return;
-  const auto bounds = region.written.bounds(0);
-  for (size_t i = 0; i < bounds.size(); i += 2) std::fill(region.mask + bounds[i], region.mask + bounds[i + 1], kDefined);
+  region.written.each_run([&](u64 start, u64 end) { std::fill(region.mask + start, region.mask + end, kDefined); });
 }
 
 [[gnu::noinline]] void Transfers::read_doubts(const Step& step, const Request& request, const Place& place, u32 at) {
@@ -359,10 +358,10 @@ void Transfers::copy(const Step& step) {
   write(step, {0, step.in->number, step.in->has(Flag::IN_WINDOW), step.lanes, size, Kind::COPY});
 }
 
-void Transfers::finish(Region& region, const std::vector<u64>& written) {
+void Transfers::finish(Region& region) {
   if (!launch_.shadow || region.variable >= 0) return;
   if (region.carries) launch_.shadow->stored(region.start, region.size, findings_.address_of(region.carries), launch_.title);
-  for (size_t i = 0; !region.mask && i < written.size(); i += 2) launch_.shadow->define(written[i], written[i + 1] - written[i]);
+  if (!region.mask) region.written.each_run([&](u64 start, u64 end) { launch_.shadow->define(region.start + start, end - start); });
 }
 
 }  // namespace ptx

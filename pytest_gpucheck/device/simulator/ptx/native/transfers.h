@@ -16,7 +16,7 @@ class Transfers {
   void copy(const Step& step);
 
   // Tells the shadow of undefined bytes what the launch has written.
-  void finish(Region& region, const std::vector<u64>& written);
+  void finish(Region& region);
 
   i64 runs = 0;             // Of lanes, judged so far. Each costs about as much as an instruction.
   bool polled_in_vain = false;  // The last instruction may be waiting for another thread.

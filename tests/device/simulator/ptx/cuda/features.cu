@@ -172,6 +172,8 @@ KERNEL producer_and_consumer(int* out) {
   }
 }
 
+KERNEL every_other(short* out) { out[2 * (blockIdx.x * blockDim.x + threadIdx.x)] = 1; }
+
 KERNEL endless(volatile int* flag) {
   while (!*flag) {}
 }
