@@ -47,7 +47,7 @@ class Effect(NamedTuple):
     condition: str = ""  # Unless this argument is true or a tensor, `otherwise` applies.
     otherwise: int = NOTHING
     selector: Selector = Selector.WHOLE
-    index: str = ""  # The argument that selects, along `dim` or else the first dimension.
+    selected_by: str = ""  # The argument that selects, along `dim` or else the first dimension.
 
 
 def _aten(names: str) -> tuple[str, ...]:
@@ -101,7 +101,7 @@ def _each(arguments: str, kind: int, condition: str = "", otherwise: int = NOTHI
 
 
 def _part(argument: str, kind: int, selector: Selector, index: str = "index") -> list[Effect]:
-    return [Effect(argument, kind, selector=selector, index=index)]
+    return [Effect(argument, kind, selector=selector, selected_by=index)]
 
 
 def _stored(selector: Selector, index: str, adds_if: str) -> list[Effect]:

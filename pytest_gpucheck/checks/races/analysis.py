@@ -88,7 +88,8 @@ class Analysis:
         yield from self._detector.layouts_in_use()
         for capture in self._captures.values():
             yield from capture.layouts()
-        for pair in (*self._taken.races, *self._taken.doubts):
+        pairs: list[Race | Doubt] = [*self._taken.races, *self._taken.doubts]
+        for pair in pairs:
             yield from (pair.earlier.layout, pair.later.layout)
 
     # CUDA graphs. The tap must have been drained.

@@ -117,7 +117,8 @@ class Detector:
         for block in self._blocks.values():
             block.drop(lambda row: row[TICK] <= done[row[STREAM]])
             kept += block.rows()
-        for pair in (*self.races.values(), *self.doubts.values()):
+        pairs: list[Race | Doubt] = [*self.races.values(), *self.doubts.values()]
+        for pair in pairs:
             kept += pair.earlier, pair.later
         return (row[LAYOUT] for row in kept)
 

@@ -41,7 +41,7 @@ def is_handed_on(frame: FrameType | None, method: str) -> bool:
         fate = _fate_at(frame.f_code.co_filename, frame.f_lineno, method)
         if fate != Fate.RETURNED:
             return fate == Fate.HANDED_ON
-        frame, method = frame.f_back, frame.f_code.co_name
+        method, frame = frame.f_code.co_name, frame.f_back
     return True
 
 

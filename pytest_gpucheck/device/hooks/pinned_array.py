@@ -57,7 +57,8 @@ def _touch(tap: Tap, kind: int, name: str, array: Array) -> None:
 def _touch_selected(tap: Tap, kind: int, name: str, array: Array, index: Any) -> None:
     """The same index, applied to each element's offset along each axis, gives the addresses."""
     starts = np.int64(array.ctypes.data) + np.broadcast_to(np.int64(0), array.shape)[index]
-    for offsets, stride in zip(np.indices(array.shape, sparse=True), array.strides, strict=True):
+    axes: tuple[Array, ...] = np.indices(array.shape, sparse=True)
+    for offsets, stride in zip(axes, array.strides, strict=True):
         starts = starts + np.broadcast_to(offsets * stride, array.shape)[index]
     runs = np.stack([starts, starts + array.itemsize], axis=-1)
     tap.touch_runs(kind, _name(tap, name), 0, runs, pinned=True)
