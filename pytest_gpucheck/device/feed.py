@@ -59,7 +59,7 @@ class Feed:
 
     def subscribe(self, check: Check, observer: Observer) -> Subscription:
         """Raises CannotStart. The device must have been chosen."""
-        from pytest_gpucheck.device.tap.tap import the_tap
+        from pytest_gpucheck.device.tap.self_test import the_tap
 
         self.tap, self.simulated = the_tap(), check.run.device == "sim"
         self.tap.layouts_in_use = self._layouts_in_use

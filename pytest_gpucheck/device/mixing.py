@@ -3,12 +3,7 @@
 from __future__ import annotations
 
 import re
-from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from pytest_gpucheck.device.tap.tap import Tap
 
 _REFUSAL = re.compile(
     r"(?i)\bsame device\b|\bat least two devices\b|\b(?:on|two) different devices\b"
@@ -37,22 +32,3 @@ def is_refusal(error: BaseException | None) -> bool:
     if text.startswith("Input type"):  # It says the same of two dtypes on one device.
         return bool(_REFUSAL.search(text)) and len(_CUDA.findall(text)) == 1
     return bool(_REFUSAL.search(text) and _CUDA.search(text)) or "as the indexed tensor (cpu)" in text
-
-
-class Origins(ExitStack):
-    """Until it is closed, the simulator remembers where each tensor was made, on the host too."""
-
-    def __init__(self, tap: Tap) -> None:
-        from pytest_gpucheck.device.simulator import origins
-
-        super().__init__()
-        self._tap, self._native = tap, origins
-        self.enter_context(origins.following(tap))
-
-    def refused(self, error: BaseException) -> tuple[str, list[Operand]]:
-        """The operator and its tensors, if it was the simulator that raised this error."""
-        return self._native.refused(str(error))
-
-    def of(self, name: str, value: object) -> Operand | None:
-        """None for anything but a tensor with memory."""
-        return self._native.operand(self._tap, name, value)

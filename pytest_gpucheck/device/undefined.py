@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import enum
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Final
 
@@ -13,12 +11,10 @@ from pytest_gpucheck.instrument.headers import c_enum_of, header
 if TYPE_CHECKING:
     from torch import Tensor, UntypedStorage
 
-    from pytest_gpucheck.device.feed import Feed
-
 # An operator with more undefined operands than this is not tried out, which would take several copies.
 MAX_TRIAL_BYTES: Final = 256 << 20
 
-_shadow: Any = None  # The simulator's module, while it follows them.
+shadow: Any = None  # The simulator's module, while `simulation.following_undefined` is on.
 
 
 class Birth(enum.IntEnum):
@@ -62,30 +58,16 @@ def as_header() -> str:
     return header("simulator::shadow", c_enum_of(Birth), c_enum_of(Use), limit)
 
 
-@contextlib.contextmanager
-def following(feed: Feed) -> Iterator[None]:
-    """Memory that is allocated already counts as defined."""
-    global _shadow
-    from pytest_gpucheck.device.simulator import shadow, shadow_hooks
-
-    with shadow_hooks.install(feed):
-        _shadow = shadow
-        try:
-            yield
-        finally:
-            _shadow = None
-
-
 def exist() -> bool:
-    return bool(_shadow and _shadow.has_any())
+    return bool(shadow and shadow.has_any())
 
 
 def written_unseen(written: Tensor | UntypedStorage) -> None:
     """Code that we cannot see may write these bytes, so they count as defined."""
-    if _shadow:
-        _shadow.define([written])
+    if shadow:
+        shadow.define([written])
 
 
 def take_uses() -> list[UndefinedUse]:
     """Those since the last call."""
-    return _shadow.take_uses() if _shadow else []
+    return shadow.take_uses() if shadow else []

@@ -17,7 +17,7 @@ from _pytest.runner import runtestprotocol
 
 from pytest_gpucheck.api.findings import Finding
 from pytest_gpucheck.api.sources import origin_of
-from pytest_gpucheck.device import holding
+from pytest_gpucheck.device import simulator
 from pytest_gpucheck.engine import confirming
 from pytest_gpucheck.in_pytest.runner import Runner, results_of
 
@@ -122,7 +122,7 @@ class Confirmer:
             outcome.problem = f"The test could not be run again: {error!r}"
         finally:
             self._outcome = self._runner.second_run = None
-            holding.mend_context()
+            simulator.set_sticky_error(None)  # A wrong value can trip an assert, and so fail later runs too.
         return outcome
 
     def _note_error(self, outcome: confirming.Outcome, error: BaseException, skipped: bool) -> None:

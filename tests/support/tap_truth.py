@@ -24,7 +24,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from pytest_gpucheck.device import events, simulator
-from pytest_gpucheck.device.tap.tap import the_tap
+from pytest_gpucheck.device.tap.self_test import the_tap
 from pytest_gpucheck.instrument.build import build
 
 Numbers = ctypes.POINTER(ctypes.c_int64)

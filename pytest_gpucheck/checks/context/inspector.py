@@ -22,6 +22,7 @@ from pytest_gpucheck.checks.context.switches import all_switches
 from pytest_gpucheck.device import mixing
 from pytest_gpucheck.device.feed import subscribe
 from pytest_gpucheck.device.observer import Observer
+from pytest_gpucheck.device.simulation import Origins
 from pytest_gpucheck.instrument.patches import Patches
 
 if TYPE_CHECKING:
@@ -56,9 +57,7 @@ class Inspector:
             self._health.follow_captures(undo.enter_context(Patches()))
             self._tap = undo.enter_context(subscribe(check, Observer())).tap
             self._memory = Memory(self._tap, run.sources, run[options.THRESHOLD])
-        self._origins = (
-            undo.enter_context(mixing.Origins(self._tap)) if self._tap and run.device == "sim" else None
-        )
+        self._origins = undo.enter_context(Origins(self._tap)) if self._tap and run.device == "sim" else None
         self._test: Test | None = None
         self._baseline = self._recorder.begin()
         self._foreign_captures: list[Capture] = []

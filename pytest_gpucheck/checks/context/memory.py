@@ -14,7 +14,7 @@ from pytest_gpucheck.api.findings import Evidence, Finding, Location
 from pytest_gpucheck.api.sources import Sources
 from pytest_gpucheck.checks.context import ownership
 from pytest_gpucheck.checks.context.holders import Holders, Walk
-from pytest_gpucheck.device.tap import LiveBlock, Tap
+from pytest_gpucheck.device.tap.tap import LiveBlock, Tap
 
 Blocks = dict[int, LiveBlock]  # By address.
 

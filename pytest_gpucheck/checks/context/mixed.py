@@ -12,7 +12,8 @@ import torch
 
 from pytest_gpucheck.api.findings import Evidence, Finding, Location
 from pytest_gpucheck.api.sources import Sources, origin_of
-from pytest_gpucheck.device.mixing import Operand, Origins
+from pytest_gpucheck.device.mixing import Operand
+from pytest_gpucheck.device.simulation import Origins
 from pytest_gpucheck.device.tap.tap import Tap
 
 _DEVICE = re.compile(r"\bcuda(?::\d+)?|\bcpu\b")

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from pytest_gpucheck.checks.kernels.watcher import Watcher
 
 _NO_DEVICE = "looking inside kernels needs the simulated GPU"
-_WATCHED, LAUNCHES = "tests", "kernels launched"
+_WATCHED, _LAUNCHES = "tests", "kernels launched"
 
 
 class Kernels(Check):
@@ -56,7 +56,10 @@ class Kernels(Check):
 
     def after_phase(self, test: Test, phase: Phase) -> Iterator[Result]:
         if self._watcher:
-            yield from self._watcher.results()
+            findings, launches = self._watcher.take()
+            yield from findings
+            if launches:
+                yield Count(_LAUNCHES, launches)
             if phase == "call":
                 yield Count(_WATCHED)
         elif phase == "call":
@@ -69,7 +72,7 @@ class Kernels(Check):
                 "these rules did not run, since only the simulator sees inside a kernel. "
                 f"{DEVICE.option}=sim runs them"
             )
-        launches = counts.get(LAUNCHES, 0)
+        launches = counts.get(_LAUNCHES, 0)
         return (
             f"{launches} launch{'es' * (launches != 1)} of CUDA or Triton kernels checked" if launches else ""
         )

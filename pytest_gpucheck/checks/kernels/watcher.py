@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from pytest_gpucheck.api.check import Check, Test
-from pytest_gpucheck.api.findings import Count, Finding, Result
+from pytest_gpucheck.api.findings import Finding
 from pytest_gpucheck.checks.kernels import places, report
-from pytest_gpucheck.checks.kernels.check import LAUNCHES
 from pytest_gpucheck.device.feed import subscribe
 from pytest_gpucheck.device.kernel_events import Hazard
 from pytest_gpucheck.device.observer import Observer
@@ -38,9 +36,8 @@ class Watcher(Observer):
             replace(known, count=known.count + 1) if known else report.finding(hazard, launch, self._sources)
         )
 
-    def results(self) -> Iterator[Result]:
+    def take(self) -> tuple[list[Finding], int]:
+        """The findings and the number of launches since the last call."""
         found, self._found = self._found, {}
         launches, self._launches = self._launches, 0
-        yield from found.values()
-        if launches:
-            yield Count(LAUNCHES, launches)
+        return list(found.values()), launches

@@ -14,7 +14,7 @@ from pytest_gpucheck.device.graphs import Graph, Pool
 from pytest_gpucheck.device.tap import frees
 
 if TYPE_CHECKING:
-    from pytest_gpucheck.device.tap import Tap
+    from pytest_gpucheck.device.tap.tap import Tap
 
 _EVERYTHING = (0, 1 << 63)
 

@@ -10,7 +10,7 @@ from pytest_gpucheck.api.sources import Sources
 from pytest_gpucheck.device.events import Layout
 
 if TYPE_CHECKING:
-    from pytest_gpucheck.device.tap import Tap
+    from pytest_gpucheck.device.tap.tap import Tap
 
 
 @dataclass(frozen=True)

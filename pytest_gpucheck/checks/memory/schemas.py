@@ -11,7 +11,7 @@ from pytest_gpucheck.checks.memory.places import Places
 from pytest_gpucheck.device.events import Event, Layout
 
 if TYPE_CHECKING:
-    from pytest_gpucheck.device.tap import Tap
+    from pytest_gpucheck.device.tap.tap import Tap
 
 # Torch's own, which its compiler knows better than their schemas say.
 _TORCHS = frozenset(

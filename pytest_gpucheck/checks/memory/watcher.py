@@ -13,9 +13,10 @@ from pytest_gpucheck.checks.memory.graphs import Graphs
 from pytest_gpucheck.checks.memory.places import Places
 from pytest_gpucheck.device import undefined
 from pytest_gpucheck.device.events import ROW, UNDECLARED, Event
-from pytest_gpucheck.device.feed import feed, subscribe
+from pytest_gpucheck.device.feed import subscribe
 from pytest_gpucheck.device.graphs import Graph
 from pytest_gpucheck.device.observer import Observer
+from pytest_gpucheck.device.simulation import following_undefined
 
 _ROWS = np.dtype(list(zip(Event._fields, ROW.format, strict=True)))
 _UNSEEN_CAPTURE = "a CUDA graph was replayed whose capture no checked test had seen"
@@ -29,7 +30,7 @@ class Watcher(Observer):
         self._tap = self.subscription.tap
         self._graphs, self._writes = Graphs(self._tap), schemas.UndeclaredWrites(self._tap)
         if self._is_simulated:
-            self.subscription.enter_context(undefined.following(feed))
+            self.subscription.enter_context(following_undefined())
 
     def begin(self) -> None:
         self._graphs.begin_test()

@@ -17,7 +17,7 @@ from pytest_gpucheck.device.events import FREE, HOST, ROW, Row
 from pytest_gpucheck.device.graphs import Graph
 
 if TYPE_CHECKING:
-    from pytest_gpucheck.device.tap import Tap
+    from pytest_gpucheck.device.tap.tap import Tap
 
 _MAX_BACKLOG = 4 << 20  # Bytes.
 

@@ -11,7 +11,7 @@ from pytest_gpucheck.checks.races.variables import Variables
 from pytest_gpucheck.device.events import ENGINE_THREAD, HOST, WRITE, Event
 
 if TYPE_CHECKING:
-    from pytest_gpucheck.device.tap import Tap
+    from pytest_gpucheck.device.tap.tap import Tap
 
 
 def verb(access: Event) -> str:

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING
 
 from pytest_gpucheck.api.findings import Finding, Witness
 from pytest_gpucheck.api.sources import Sources
-from pytest_gpucheck.device.holding import Difference, Overtaking, hold
+from pytest_gpucheck.device.holding import Difference, Overtaking
+from pytest_gpucheck.device.simulation import hold
 
 if TYPE_CHECKING:
-    from pytest_gpucheck.device.tap import Tap
+    from pytest_gpucheck.device.tap.tap import Tap
 
 
 class SecondRun:

@@ -92,9 +92,13 @@ def _probes(run: Run) -> Iterator[Probe]:
 def _try_tap(run: Run) -> None:
     if run.device == "none":
         raise Skipped("there is no device")
-    from pytest_gpucheck.device.tap import open_tap, self_test
+    from pytest_gpucheck.device.tap import self_test
 
-    with open_tap() as tap:
+    tap = self_test.the_tap()
+    tap.acquire()
+    try:
         self_test.on_device(tap)
         problem = tap.problem()
         require(not problem, problem)
+    finally:
+        tap.release()

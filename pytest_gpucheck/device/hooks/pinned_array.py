@@ -14,7 +14,7 @@ from pytest_gpucheck.device.events import READ, READ_SOME, UNSEEN, UNSEEN_READ, 
 from pytest_gpucheck.instrument.dynamo import never_compiled
 
 if TYPE_CHECKING:
-    from pytest_gpucheck.device.tap import Tap
+    from pytest_gpucheck.device.tap.tap import Tap
 
 Array = np.ndarray[Any, Any]
 

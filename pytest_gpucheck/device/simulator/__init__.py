@@ -8,12 +8,11 @@ from pytest_gpucheck.device import visibility
 from pytest_gpucheck.device.cards import A100, Card
 
 _description: str | None = None
-_card = A100
 
 
 def install(devices: int, memory_bytes: int = 0, model: Card = A100, inductor: bool = False) -> None:
     """Before anything uses CUDA; it cannot be undone. CUDA_VISIBLE_DEVICES can lower the count."""
-    global _description, _card
+    global _description
     if _description is None:
         from pytest_gpucheck.instrument.versions import import_torch
 
@@ -22,17 +21,13 @@ def install(devices: int, memory_bytes: int = 0, model: Card = A100, inductor: b
             visible = min(devices, len(torch.cuda._parse_visible_devices()))
         from pytest_gpucheck.device.simulator.startup import offer_nvidia_smi, start
 
-        _card = dataclasses.replace(model, total_memory=memory_bytes or model.total_memory)
-        _description = start(visible, _card, inductor)
-        offer_nvidia_smi(devices, _card)  # Like the real one, it lists hidden GPUs too.
+        card = dataclasses.replace(model, total_memory=memory_bytes or model.total_memory)
+        _description = start(visible, card, inductor)
+        offer_nvidia_smi(devices, card)  # Like the real one, it lists hidden GPUs too.
 
 
 def is_installed() -> bool:
     return _description is not None
-
-
-def card() -> Card:
-    return _card
 
 
 def describe() -> str:

@@ -62,7 +62,8 @@ class _Steps:
                     shadow.report_parameter(one, f"{type(optimizer).__name__}.step()")
 
 
-def install(feed: Feed) -> contextlib.ExitStack:
+@contextlib.contextmanager
+def installed(feed: Feed) -> Iterator[None]:
     steps = _Steps()
 
     def before_step(optimizer: Optimizer, *unused: object) -> None:
@@ -73,12 +74,11 @@ def install(feed: Feed) -> contextlib.ExitStack:
         if not torch.compiler.is_compiling():
             feed.attempt(steps.end, optimizer)
 
-    with contextlib.ExitStack() as stack:
-        patches = stack.enter_context(Patches())
+    with Patches() as patches:
         tap = feed.tap.native
         shadow.start(*(ctypes.cast(one, ctypes.c_void_p) for one in (tap.current_site, tap.is_hidden)))
         patches.callback(shadow.stop)
         patches.wrap(torch.Tensor, "tolist", _tolist)
         patches.enter_context(register_optimizer_step_pre_hook(never_compiled(before_step)))
         patches.enter_context(register_optimizer_step_post_hook(never_compiled(after_step)))
-        return stack.pop_all()
+        yield

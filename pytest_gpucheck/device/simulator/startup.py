@@ -31,6 +31,7 @@ from pytest_gpucheck.device.simulator import (
     streams,
 )
 from pytest_gpucheck.device.simulator.extensions import building, loading
+from pytest_gpucheck.device.simulator.extensions import card as cudart_card
 from pytest_gpucheck.device.simulator.library import native
 from pytest_gpucheck.device.simulator.patching import cuda
 from pytest_gpucheck.instrument import exits
@@ -46,6 +47,7 @@ def start(devices: int, card: Card, wants_inductor: bool) -> str:
         raise CannotStart("it does not work with torch's ROCm build.")
     if cuda.is_initialized():
         raise CannotStart("a plugin or conftest has already used the real GPU.")
+    cudart_card.simulated = card
     native.install(devices, card.capability, card.total_memory, gaps.message(""))
     gaps.add_source(native.take_gaps)
     runs_inductor = wants_inductor and importlib.util.find_spec("triton") is not None

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import platform
-from typing import TYPE_CHECKING
 
 import torch
 
 from pytest_gpucheck.api.check import CannotStart
 from pytest_gpucheck.device import events
 from pytest_gpucheck.device.events import ROW, Event
-
-if TYPE_CHECKING:
-    from pytest_gpucheck.device.tap.tap import Tap
+from pytest_gpucheck.device.tap.tap import Tap
 
 
 def _refuse(what: str) -> CannotStart:
@@ -22,7 +20,15 @@ def _refuse(what: str) -> CannotStart:
     )
 
 
-def on_host(tap: Tap) -> None:
+@functools.cache
+def the_tap() -> Tap:
+    """The process's one, once it has passed the test on the host."""
+    tap = Tap()
+    _on_host(tap)
+    return tap
+
+
+def _on_host(tap: Tap) -> None:
     """Leaves CUDA uninitialised, since a test may want to fork."""
     tap.acquire()
     try:

@@ -20,7 +20,7 @@ from pytest_gpucheck.api.findings import Location
 from pytest_gpucheck.api.sources import Sources
 from pytest_gpucheck.device import unobserved
 from pytest_gpucheck.device.events import HOST, ROW, Event, Layout, Operator, Part, Stream
-from pytest_gpucheck.device.tap import native, self_test
+from pytest_gpucheck.device.tap import native
 from pytest_gpucheck.instrument import collector, exits
 
 SANITIZER_IS_ON = (
@@ -288,21 +288,3 @@ class Tap:
         size = self.native.read_replayed(first)
         rows = map(Event._make, ROW.iter_unpack(ctypes.string_at(first, size) if size else b""))
         return {(row.tick, row.arguments): row for row in rows}
-
-
-@functools.cache
-def the_tap() -> Tap:
-    tap = Tap()
-    self_test.on_host(tap)
-    return tap
-
-
-@contextlib.contextmanager
-def open_tap(operators: bool = True) -> Iterator[Tap]:
-    """Raises CannotStart. The device must have been chosen."""
-    tap = the_tap()
-    tap.acquire(operators)
-    try:
-        yield tap
-    finally:
-        tap.release()

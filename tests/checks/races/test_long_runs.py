@@ -7,7 +7,7 @@ PROGRAMS = """
 import gc, threading
 import torch
 from pytest_gpucheck.device.tap.native import Numbers
-from pytest_gpucheck.device.tap.tap import the_tap
+from pytest_gpucheck.device.tap.self_test import the_tap
 
 def many_shapes(values, count):
     for number in range(count):

@@ -16,12 +16,12 @@ LARGE, SMALL = 60, 120
 DRIVER = """\
 import json, random, pytest, torch
 import programs
-from pytest_gpucheck.device import holding
+from pytest_gpucheck.device import simulation
 from pytest_gpucheck.device.feed import feed
 
 def values_of(program, lines):
     torch.manual_seed(0)
-    hold = holding.hold(feed.tap, lambda site: next(feed.tap.frames(site), (0, 0))[1] in lines)
+    hold = simulation.hold(feed.tap, lambda site: next(feed.tap.frames(site), (0, 0))[1] in lines)
     try:
         return repr(program())
     finally:
@@ -45,9 +45,9 @@ import pytest
 
 @pytest.fixture(autouse=True)
 def hold_everything():
-    from pytest_gpucheck.device import feed, holding
+    from pytest_gpucheck.device import feed, simulation
 
-    hold = holding.hold(feed.feed.tap, lambda site: True)
+    hold = simulation.hold(feed.feed.tap, lambda site: True)
     yield
     hold.close()
     assert not hold.fault

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from pytest_gpucheck.device import simulator
+from pytest_gpucheck.device.cards import A100
 
 # The fields of cudaDeviceProp, as far as we fill them. A type stands before its fields, and "12:" before
 # those that CUDA 13 has dropped.
@@ -31,6 +31,7 @@ _PROPERTIES = """
 """
 _TYPES = {"char": ctypes.c_char, "int": ctypes.c_int, "size_t": ctypes.c_size_t}
 MAX_BLOCK, MAX_GRID = (1024, 1024, 64), (2**31 - 1, 65535, 65535)
+simulated = A100  # The simulator sets it as it starts.
 cuda_major = 13  # Of the toolkit that built the latest extension, on which the layout depends.
 # The values of cudaDeviceAttr.
 _ATTRIBUTES = {
@@ -55,7 +56,7 @@ def _card(device: int) -> Any:
 
 
 def architecture() -> int:
-    return simulator.card().capability
+    return simulated.capability
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Runs queued work as late as CUDA allows. `device/holding.py` switches it on."""
+"""Runs queued work as late as CUDA allows. `device/simulation.py` switches it on."""
 
 from __future__ import annotations
 

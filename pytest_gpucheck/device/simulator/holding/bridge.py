@@ -75,7 +75,7 @@ def fail_later(error: BaseException) -> None:
 
 class Bridge:
     def __init__(self, tap: Tap, is_held: Callable[[int], bool]) -> None:
-        self.fault: Exception | None = None
+        self.fault: Exception | None = None  # One of ours, after which nothing is held back.
         self._tap = tap
         self._effects = Effects(tap)
         self.schedule = Schedule(self._effects, functools.cache(is_held))
@@ -87,12 +87,15 @@ class Bridge:
         _thread.start_new_thread(self._get_on_when_idle, ())  # Unknown to `threading.enumerate`.
 
     def rows(self, batch: bytes) -> None:
+        """The tap's, which tell what the host does to pinned memory."""
         self._effects.rows(batch)
 
     def overtakings(self) -> list[Overtaking]:
+        """So far. One is known once the work that was held back has run."""
         return self._effects.overtakings()
 
     def close(self) -> None:
+        """Runs what is left."""
         self._closed.set()
         if holding.current is self:
             self.finish_all()
