@@ -64,9 +64,8 @@ def write_atomically(path: Path, text: str | bytes) -> None:
 
 
 def _copy_rights(old: os.stat_result, descriptor: int) -> None:
-    with contextlib.suppress(
-        OSError
-    ):  # Only root can give a file away, and some file systems have no owners.
+    # Only root can give a file away, and some file systems have no owners.
+    with contextlib.suppress(OSError):
         os.fchown(descriptor, -1, old.st_gid)
         os.fchown(descriptor, old.st_uid, -1)
     os.fchmod(descriptor, stat.S_IMODE(old.st_mode))

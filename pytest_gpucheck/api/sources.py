@@ -10,7 +10,8 @@ import re
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Iterator
+import traceback
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from types import FrameType
@@ -94,6 +95,15 @@ class Sources:
         function = re.sub(r"^(?:torch_dynamo_resume_in_)+(.*?)(?:_at_\d+)+$", r"\1", function)
         return Location(self.relative(filename), line, function, source)
 
+    def stack(self, frames: Iterable[tuple[str, int, str]]) -> tuple[Location, ...]:
+        return tuple(self.locate(*frame) for frame in frames)
+
     def user_stack(self, frame: FrameType | None = None, limit: int = 6) -> tuple[Location, ...]:
         """The user's frames of the running code (or from `frame` outwards), innermost first."""
-        return tuple(self.locate(*place) for place in user_frames(frame or sys._getframe(), limit))
+        return self.stack(user_frames(frame or sys._getframe(), limit))
+
+    def raised_at(self, error: BaseException) -> tuple[Location, ...]:
+        """The innermost of the user's frames in its traceback, innermost first."""
+        codes = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+        frames = [(code.co_filename, line, code.co_name) for code, line in reversed(codes)]
+        return self.stack([frame for frame in frames if origin_of(frame[0]) == "user"][:6])

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    ending = "es" if noun.endswith("ch") else "s"
+    return f"{number} {noun}{ending * (number != 1)}"
 
 
 def numbered(noun: str, numbers: Iterable[int]) -> str:

@@ -86,11 +86,20 @@ class Layout:
     device: int = 0  # -1 for pinned memory.
     part: Part | None = None
 
+    def in_words(self, is_simulated: bool) -> str:
+        """A kernel that was given a bare address shows no dtype or shape."""
+        what = f"{self.dtype}{list(self.sizes)}" if self.dtype or self.sizes else "memory"
+        place = f"on cuda:{self.device}" if self.device >= 0 else "in pinned memory"
+        return f"{what} {place}" + " (simulated)" * is_simulated
+
 
 @dataclass(frozen=True, slots=True)
 class Operator:
     name: str
     arguments: tuple[str, ...]
+
+    def arguments_of(self, access: Event) -> list[str]:
+        return [name for bit, name in enumerate(self.arguments) if access.arguments >> bit & 1]
 
 
 @dataclass(frozen=True, slots=True)

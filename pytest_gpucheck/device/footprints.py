@@ -83,9 +83,8 @@ def overlap(start: int, shape: Shape, other_start: int, other: Shape) -> bool:
         return True
     if shape.runs or other.runs:
         ours, theirs = shape.ranges(), other.ranges() + (other_start - start)
-        begun = np.searchsorted(
-            ours[:, 0], theirs[:, 1]
-        )  # How many of ours start before each of theirs ends.
+        # How many of ours start before each of theirs ends.
+        begun = np.searchsorted(ours[:, 0], theirs[:, 1])
         return bool((begun > np.searchsorted(ours[:, 1], theirs[:, 0], "right")).any())
     return _overlap_with_gaps(shape, other_start - start, other)
 

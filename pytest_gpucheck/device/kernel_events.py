@@ -83,6 +83,11 @@ class Argument:
     item_size: int
     dtype: str  # As in "float32".
 
+    @classmethod
+    def of(cls, name: str, tensor: Any, address: int) -> Argument:
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        return cls(name, address, tuple(tensor.shape), tensor.stride(), tensor.element_size(), dtype)
+
     def index_at(self, address: int) -> tuple[int, ...] | None:
         """An address outside the tensor shows in its outermost axis. None if it lies between elements."""
         left, index = (address - self.address) // self.item_size, [0] * len(self.shape)

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable
 
 from pytest_gpucheck.api.check import CannotStart, DeviceKind, Run
+from pytest_gpucheck.api.wording import counted
 from pytest_gpucheck.device import visibility
 from pytest_gpucheck.device.cards import CARDS
 from pytest_gpucheck.device.options import SIM_COMPILER, SIM_DEVICES, SIM_GPU, SIM_MEMORY
@@ -46,7 +47,7 @@ def _holds_in_a_fork(question: Callable[[], bool]) -> bool:
             return False
 
 
-def open_device(run: Run, needed: bool, *, in_child: bool = False) -> DeviceKind:
+def open_device(run: Run, needed: bool) -> DeviceKind:
     """`needed`: a selected check watches a device. Otherwise only an explicit choice imports torch."""
     wanted = run[DEVICE]
     if wanted == "none" or (wanted == "auto" and not needed):
@@ -59,7 +60,7 @@ def open_device(run: Run, needed: bool, *, in_child: bool = False) -> DeviceKind
         )
     from pytest_gpucheck.device import simulator
 
-    if not in_child:
+    if not run.in_child:
         visibility.stand_in_for_hidden_gpus()
     try:
         simulator.install(
@@ -84,8 +85,7 @@ def describe_device(run: Run) -> str:
     if run.device == "sim":
         return f"{simulator.describe()}, {describe_torch()}"
     # Asking for the device's name would initialise CUDA, which breaks tests that fork.
-    count = torch.cuda.device_count()
-    return f"{count} real GPU{'s' * (count != 1)}, {describe_torch()}"
+    return f"{counted(torch.cuda.device_count(), 'real GPU')}, {describe_torch()}"
 
 
 def sync_debug_setter() -> object:

@@ -124,6 +124,11 @@ class Engine:
             results += companion.after_phase(test, phase, results)
         return [self._enforce(one, test) if isinstance(one, Finding) else one for one in results]
 
+    def unchecked_on_device(self, nodeid: str, reasons: Iterable[str]) -> list[Result]:
+        # With a device given by hand, the selected checks may all be ones that need none.
+        checks = [check for check in self.selected if check.needs_device] or self.selected
+        return [Unchecked(why, check.name, nodeid) for why in dict.fromkeys(reasons) for check in checks]
+
     def end_companions(self) -> list[Result]:
         """After the last test."""
         return [result for companion in self.companions for result in companion.end()]

@@ -59,8 +59,7 @@ def watching(engine: Engine, nodeid: str) -> Iterator[list[Result]]:
     finally:
         results += engine.after_phase(test, "call")
         results += engine.after_phase(test, "teardown") + engine.end_companions()
-        checks = [check for check in engine.selected if check.needs_device] or engine.selected
-        results += [Unchecked(reason, check.name, nodeid) for reason in gaps.take() for check in checks]
+        results += engine.unchecked_on_device(nodeid, gaps.take())
 
 
 def read_settings(folder: Path, given: Mapping[str, Any]) -> tuple[Path, dict[str, Any]]:

@@ -6,7 +6,6 @@ import contextlib
 import ctypes
 import functools
 import threading
-import traceback
 import warnings
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
@@ -16,7 +15,6 @@ import pytest
 from _pytest.runner import runtestprotocol
 
 from pytest_gpucheck.api.findings import Finding
-from pytest_gpucheck.api.sources import origin_of
 from pytest_gpucheck.device import simulator
 from pytest_gpucheck.engine import confirming
 from pytest_gpucheck.in_pytest.runner import Runner, results_of
@@ -131,11 +129,8 @@ class Confirmer:
         elif isinstance(error, TookTooLong):
             outcome.problem = "The test's second run took too long, and was stopped."
         elif not outcome.failure:
-            places = [
-                (frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)
-            ]
-            own = [self._engine.run.sources.locate(*one) for one in places if origin_of(one[0]) == "user"]
-            outcome.failure = (f"at {own[-1]}: " if own else "with ") + _in_a_line(error)[:_LONGEST_FAILURE]
+            own = self._engine.run.sources.raised_at(error)
+            outcome.failure = (f"at {own[0]}: " if own else "with ") + _in_a_line(error)[:_LONGEST_FAILURE]
 
 
 def _in_a_line(error: BaseException) -> str:

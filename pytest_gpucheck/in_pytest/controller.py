@@ -147,9 +147,8 @@ class Controller:
         tally, self._ended = self._tally, True
         if not config.pluginmanager.has_plugin("dsession"):
             self._surveys.append(self.surveyor.survey())
-        of_collection = (
-            self._surveys[0].of_collection if self._surveys else []
-        )  # Each worker collects it all.
+        # Each worker collects it all.
+        of_collection = self._surveys[0].of_collection if self._surveys else []
         self._all_ran = not tally.waiting and not any(isinstance(r, Unchecked) for r in of_collection)
         tally.add(of_collection)
         cut_off = self.runner.interrupted()

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterable
+from collections.abc import Generator
 
 import pytest
 
-from pytest_gpucheck.api.findings import Result, Unchecked
 from pytest_gpucheck.device import gaps, mixing
 from pytest_gpucheck.device.options import REAL_GPU
 from pytest_gpucheck.engine.children.child import gap_that_stopped_a_child
@@ -44,7 +43,7 @@ class RealGpuTests:
         if report.failed and call and call.excinfo and (reason := gaps.behind(call.excinfo.value)):
             report.outcome, report.longrepr = "skipped", (str(collector.path), 1, f"Skipped: {reason}")
             reasons.append(reason)
-        add_results(report, self._unchecked(collector.nodeid, reasons))
+        add_results(report, self.engine.unchecked_on_device(collector.nodeid, reasons))
         return report
 
     @pytest.hookimpl(wrapper=True)
@@ -66,7 +65,7 @@ class RealGpuTests:
             elif not isinstance(report.longrepr, str) and hasattr(item, "fixturenames"):
                 hint = _REAL_TOO if mixing.is_refusal(call.excinfo.value) else _WHERE_IT_RAN
                 append_to_failure(report, "\n".join([hint, *dict.fromkeys(reasons)]))
-        add_results(report, self._unchecked(item.nodeid, reasons))
+        add_results(report, self.engine.unchecked_on_device(item.nodeid, reasons))
         return report
 
     def _reason_for_hardware(self, item: pytest.Item) -> str | None:
@@ -78,10 +77,3 @@ class RealGpuTests:
             if matches_nodeid(pattern, item.nodeid):
                 return f"needs a real GPU: {given or pattern}"
         return None
-
-    def _unchecked(self, nodeid: str, reasons: Iterable[str]) -> list[Result]:
-        # With a device given by hand, the selected checks may all be ones that need none.
-        checks = [check for check in self.engine.selected if check.needs_device] or self.engine.selected
-        return [
-            Unchecked(reason, check.name, nodeid) for reason in dict.fromkeys(reasons) for check in checks
-        ]

@@ -75,9 +75,8 @@ class Results:
     xfailed: set[str] = field(default_factory=set)  # Those whose errors did not fail the run.
     rules: dict[str, Rule] = field(default_factory=dict)
     unused: list[Suppression] = field(default_factory=list)
-    needed_elsewhere: set[str] = field(
-        default_factory=set
-    )  # Unused, but perhaps not by tests that did not run.
+    # Unused, but perhaps not by tests that did not run.
+    needed_elsewhere: set[str] = field(default_factory=set)
     fixed: dict[str, list[str]] = field(default_factory=dict)  # See `Baseline.fixed`.
     is_merged: bool = False
 

@@ -51,7 +51,7 @@ def _group(group: Group) -> str:
 
 class Reporter:
     def __init__(self, sources: Sources, test: Location, simulated: bool) -> None:
-        self._sources, self._test = sources, test
+        self._sources, self._stack, self._test = sources, sources.stack, test
         self._on = ", on simulated GPUs" if simulated else ""
 
     def result(self, problem: Problem) -> Finding | Unchecked:
@@ -64,9 +64,6 @@ class Reporter:
         if isinstance(problem, SharedDevice):
             return self._shared_device(problem)
         return self._drift(problem) if isinstance(problem, Drift) else Unchecked(problem.reason)
-
-    def _stack(self, stack: Stack) -> tuple[Location, ...]:
-        return tuple(self._sources.locate(*frame) for frame in stack)
 
     def _line(self, stack: Stack) -> Location:
         return self._sources.locate(*stack[0]) if stack else self._test

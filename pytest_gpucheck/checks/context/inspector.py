@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import traceback
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -12,9 +11,8 @@ import torch
 
 from pytest_gpucheck.api.check import Check, Phase, Test, describe_fault
 from pytest_gpucheck.api.findings import Count, Location, Result, Unchecked
-from pytest_gpucheck.api.sources import origin_of
 from pytest_gpucheck.checks.context import breakage, changes, mixed, options
-from pytest_gpucheck.checks.context.changes import Change, Site, Snapshot, Switch
+from pytest_gpucheck.checks.context.changes import Change, Snapshot, Switch
 from pytest_gpucheck.checks.context.health import Capture, Health, is_cuda_error
 from pytest_gpucheck.checks.context.memory import Holdings, Memory
 from pytest_gpucheck.checks.context.recorder import Recorder
@@ -48,6 +46,7 @@ class Inspector:
         self.current_call: pytest.CallInfo[None] | None = None
         self._check = check
         run = self._run = check.run
+        self._sources = run.sources
         devices = torch.cuda.device_count() if run.device != "none" else 0
         self._recorder = Recorder(all_switches(devices))
         undo.enter_context(self._recorder.listening())
@@ -94,12 +93,12 @@ class Inspector:
             return
         leaks = []
         for change in changes.differences(self._baseline, self._recorder.snapshot()):
-            site = self._site_of(change)
+            site = self._recorder.site_of(change)
             if changes.is_import(site) and self._test and self._test.item:
                 self._note_imports([change])
                 self._baseline[change.switch] = change.after
             elif change.is_leak:
-                leaks.append((change, self._stack(site)))
+                leaks.append((change, self._sources.stack(site)))
         if leaks:
             self.results += changes.findings(leaks, self._line_of_test())
             if self._run[options.RESTORE]:
@@ -144,14 +143,14 @@ class Inspector:
         if reason := self._reason_to_skip(excinfo.value if excinfo else None, phase == "teardown"):
             self.results.append(Unchecked(reason, skips=True))
         elif excinfo and mixing.is_refusal(excinfo.value):
-            sources, test = self._run.sources, self._line_of_test()
-            self.results.append(mixed.finding(excinfo.value, self._origins, self._tap, sources, test))
+            test = self._line_of_test()
+            self.results.append(mixed.finding(excinfo.value, self._origins, self._tap, self._sources, test))
 
     def look_for_sticky_error(self, culprit: str = "") -> bool:
         if self._broken_how or not self._health or not (text := self._health.sticky_error()):
             return False
         excinfo = self.current_call.excinfo if self.current_call else None
-        stack = self._traceback(excinfo.value) if excinfo and is_cuda_error(excinfo.value) else ()
+        stack = self._sources.raised_at(excinfo.value) if excinfo and is_cuda_error(excinfo.value) else ()
         self.results.append(breakage.sticky_error(text, stack, self._line_of_test(), culprit))
         self._break(f"left the CUDA context unusable ({text})", culprit)
         return True
@@ -174,7 +173,9 @@ class Inspector:
             capture for capture in self._health.open_captures() if capture not in self._foreign_captures
         ]
         for capture in leaked:
-            self.results.append(breakage.capture_leak(self._stack(capture.site), self._line_of_test()))
+            self.results.append(
+                breakage.capture_leak(self._sources.stack(capture.site), self._line_of_test())
+            )
             self._break("left a CUDA graph capture unfinished")
             self._health.end_capture(capture)
         return bool(leaked)
@@ -184,24 +185,11 @@ class Inspector:
 
     def _note_imports(self, found: Iterable[Change]) -> None:
         for change in found:
-            stack = self._stack(self._site_of(change))
+            stack = self._sources.stack(self._recorder.site_of(change))
             self._note(f"an import{f' at {stack[0]}' if stack else ''} leaves {change}")
 
     def _note(self, text: str) -> None:
         self.results.append(Count(options.NOTE + text))
-
-    def _site_of(self, change: Change) -> Site:
-        return self._recorder.site_of(change)
-
-    def _stack(self, site: Site) -> tuple[Location, ...]:
-        return tuple(self._run.sources.locate(*frame) for frame in site)
-
-    def _traceback(self, error: BaseException) -> tuple[Location, ...]:
-        frames = [
-            (f.f_code.co_filename, line, f.f_code.co_name)
-            for f, line in traceback.walk_tb(error.__traceback__)
-        ]
-        return self._stack(tuple(frame for frame in reversed(frames) if origin_of(frame[0]) == "user")[:6])
 
     def _line_of_test(self) -> Location:
         return self._test.location if self._test else Location("", 1)

@@ -35,11 +35,11 @@ def finding(
         return tap.stack(site, sources) if tap else ()
 
     frames = list(reversed(list(traceback.walk_tb(error.__traceback__))))
-    own = [(frame, line) for frame, line in frames if origin_of(frame.f_code.co_filename) == "user"][:6]
-    stack = tuple(sources.locate(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in own)
+    own = next((frame for frame, _ in frames if origin_of(frame.f_code.co_filename) == "user"), None)
+    stack = sources.raised_at(error)
     at = stack[0] if stack else test
     operator, operands = origins.refused(error) if origins else ("", [])
-    variables = list(_variables(own[0][0], at.source, origins)) if origins and own else []
+    variables = list(_variables(own, at.source, origins)) if origins and own else []
     operands = _one_of_each_first(operands or variables)
     if len({one.device for one in operands}) < 2:
         operands = []

@@ -84,9 +84,8 @@ class Scope:
         requested = [value for value in arguments.values() if is_wider(id(value))]
         own = [value for value in arguments.values() if not is_wider(id(value))]
         for fixturedef in self._wider:
-            owners += getattr(
-                fixturedef, "_finalizers", ()
-            )  # They hold the variables of a fixture that yields.
+            # They hold the variables of a fixture that yields.
+            owners += getattr(fixturedef, "_finalizers", ())
         for base in getattr(getattr(self._item, "cls", None), "__mro__", ())[:-1]:
             owners += vars(base).values()
         if (instance := getattr(self._item, "_instance", None)) is not None:

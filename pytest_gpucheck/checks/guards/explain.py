@@ -7,16 +7,12 @@ from typing import Any
 
 from pytest_gpucheck.api.findings import Evidence, Finding, Location
 from pytest_gpucheck.api.sources import Sources
-from pytest_gpucheck.checks.guards.obligation import Goal, Obligation, Stack, as_user_writes
+from pytest_gpucheck.checks.guards.obligation import Goal, Obligation, as_user_writes
 from pytest_gpucheck.checks.guards.python_text import show
 from pytest_gpucheck.checks.guards.terms import cone, evaluate, operands_of, variables_in
 
 UNSOUND_GUARD, RECOMPILE = "unsound-guard", "recompile"
 _MOST_GUARDS_SHOWN = 5
-
-
-def locations(sources: Sources, stack: Stack) -> tuple[Location, ...]:
-    return tuple(sources.locate(*frame) for frame in stack)
 
 
 class Counterexample:
@@ -39,7 +35,7 @@ class Counterexample:
     def stack(self, number: int) -> tuple[Location, ...]:
         """With no line of its own, the compiled function's; with none of that either, the test's."""
         stacks = self.obligation.stacks
-        return locations(self._sources, stacks[number] or stacks[0]) or (self._test,)
+        return self._sources.stack(stacks[number] or stacks[0]) or (self._test,)
 
     def at(self, numbers: Sequence[int], values: Sequence[Any]) -> str:
         return ", ".join(f"{self.names[n]} = {values[n]}" for n in numbers if values[n] is not None)

@@ -8,7 +8,7 @@ from types import CodeType
 from pytest_gpucheck.api.findings import Count, Deferred, Evidence, Finding, Location, Result, Unchecked
 from pytest_gpucheck.api.sources import Sources
 from pytest_gpucheck.checks.guards import once
-from pytest_gpucheck.checks.guards.explain import RECOMPILE, locations
+from pytest_gpucheck.checks.guards.explain import RECOMPILE
 from pytest_gpucheck.checks.guards.graphs import Graph
 from pytest_gpucheck.checks.guards.obligation import as_user_writes
 from pytest_gpucheck.checks.guards.terms import Unsupported
@@ -43,7 +43,7 @@ class ClaimWatch:
 
     def compiled(self, graph: Graph) -> Iterator[Result]:
         inputs = graph.inputs()
-        stack = locations(self._sources, graph.stack) or (self._test,)
+        stack = self._sources.stack(graph.stack) or (self._test,)
         names = (as_user_writes(found.source) for found in inputs)
         self._inputs_seen.update(dict.fromkeys(name for name in names if not name.startswith("self.")))
         try:

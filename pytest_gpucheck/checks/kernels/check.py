@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from pytest_gpucheck.api.check import Check, Phase, Test
 from pytest_gpucheck.api.findings import Count, Result, Rule, Unchecked
 from pytest_gpucheck.api.probes import Probe
+from pytest_gpucheck.api.wording import counted
 from pytest_gpucheck.settings.settings import DEVICE
 
 if TYPE_CHECKING:
@@ -73,9 +74,7 @@ class Kernels(Check):
                 f"{DEVICE.option}=sim runs them"
             )
         launches = counts.get(_LAUNCHES, 0)
-        return (
-            f"{launches} launch{'es' * (launches != 1)} of CUDA or Triton kernels checked" if launches else ""
-        )
+        return f"{counted(launches, 'launch')} of CUDA or Triton kernels checked" if launches else ""
 
     def probes(self) -> Iterator[Probe]:
         from pytest_gpucheck.checks.kernels.probes import probes

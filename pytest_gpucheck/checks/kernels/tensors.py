@@ -21,8 +21,7 @@ def _views_of(memory: Memory) -> list[Argument]:
             except RuntimeError:  # One of a compiler's wrappers, which has no memory.
                 continue
             if 0 <= address - memory.address < memory.size and one.numel():
-                dtype = str(one.dtype).removeprefix("torch.")
-                views.append(Argument("", address, tuple(one.shape), one.stride(), one.element_size(), dtype))
+                views.append(Argument.of("", one, address))
     return views
 
 

@@ -84,7 +84,7 @@ class Launches(Check):
 
     def summarize(self, counts: Mapping[str, int]) -> str:
         files, launches = counts.get("files", 0), counts.get("launches", 0)
-        lines = [f"{counted(files, 'CUDA file')} scanned, with {launches} launch{'es' * (launches != 1)}"]
+        lines = [f"{counted(files, 'CUDA file')} scanned, with {counted(launches, 'launch')}"]
         lines += [
             f"  {path.name}/ is too large to search for CUDA files: list it in norecursedirs if it has none"
             for path in self.selection.too_large

@@ -145,9 +145,8 @@ class _FileScanner:
             result.skipped.append(
                 f"the launch at {name}:{file.text.line_number(offset)}{inside} was skipped: {reason}"
             )
-        for header in (
-            self.view.files if self.found else ()
-        ):  # It may hold the check that seems to be missing.
+        # It may hold the check that seems to be missing.
+        for header in self.view.files if self.found else ():
             if header.problem and not header.text.content:
                 result.skipped.append(
                     f"{self.scanner.name(header)}, which {name} includes, was skipped: {header.problem}"

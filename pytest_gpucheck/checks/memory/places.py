@@ -34,5 +34,4 @@ class Places:
         return self.tap.operator(op).name
 
     def tensor(self, layout: Layout) -> str:
-        place = f"on cuda:{layout.device}" if layout.device >= 0 else "in pinned memory"
-        return f"{layout.dtype}{list(layout.sizes)} {place}" + " (simulated)" * self.is_simulated
+        return layout.in_words(self.is_simulated)

@@ -58,7 +58,7 @@ def findings(writes: Iterable[Write], places: Places) -> Iterator[Finding]:
 def _finding(write: Write, places: Places) -> Finding:
     row, at = write.row, places.blamed(write.row.site)
     operator = places.tap.operator(row.op)
-    names = [name for bit, name in enumerate(operator.arguments) if row.arguments >> bit & 1] or ["?"]
+    names = operator.arguments_of(row) or ["?"]
     return Finding(
         "undeclared-write",
         f"{at} writes the argument {names[0]} of {operator.name}, which its schema calls constant",

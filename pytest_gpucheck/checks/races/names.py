@@ -91,8 +91,7 @@ class Names:
         return "tolist()" if name == "aten::resolve_neg" else name
 
     def arguments(self, access: Event) -> list[str]:
-        names = self.tap.operator(access.op).arguments
-        return [name for bit, name in enumerate(names) if access.arguments >> bit & 1]
+        return self.tap.operator(access.op).arguments_of(access)
 
     def access(self, access: Event) -> str:
         """What follows "Read" or "Write"."""
@@ -103,7 +102,4 @@ class Names:
         return f"by {self.operator(access)}{role} on {self.stream_in_full(access.stream)}{thread}"
 
     def tensor(self, access: Event) -> str:
-        layout = self.tap.layout(access.layout)
-        place = f"on cuda:{layout.device}" if layout.device >= 0 else "in pinned memory"
-        what = f"{layout.dtype}{list(layout.sizes)}" if layout.dtype or layout.sizes else "memory"
-        return f"{what} {place}" + " (simulated)" * self.simulated
+        return self.tap.layout(access.layout).in_words(self.simulated)

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from pytest_gpucheck.device.distributed.arguments import tensors_in
 from pytest_gpucheck.device.events import UNSEEN
 from pytest_gpucheck.device.feed import Feed
 from pytest_gpucheck.device.observer import Observer
@@ -51,11 +52,8 @@ def install(feed: Feed, patches: Patches) -> None:
     tap = feed.tap
 
     def give(name: str, value: object) -> None:
-        if isinstance(value, torch.Tensor):
-            tap.touch(UNSEEN, tap.operator_id(name, "tensor"), 0, value)
-        elif isinstance(value, (list, tuple)):
-            for member in value:
-                give(name, member)
+        for tensor in tensors_in(value):
+            tap.touch(UNSEEN, tap.operator_id(name, "tensor"), 0, tensor)
 
     @never_compiled
     def call(original: Any, /, *args: Any, **kwargs: Any) -> Any:

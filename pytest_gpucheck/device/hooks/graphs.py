@@ -30,9 +30,8 @@ class _Graphs:
     def __init__(self, feed: Feed) -> None:
         self._feed, self._tap = feed, feed.tap
         self._known: weakref.WeakKeyDictionary[Any, Graph] = weakref.WeakKeyDictionary()
-        self._began: weakref.WeakKeyDictionary[Any, int] = (
-            weakref.WeakKeyDictionary()
-        )  # A tick, until it ends.
+        # A tick, until it ends.
+        self._began: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._pools: weakref.WeakValueDictionary[tuple[int, int], Pool] = weakref.WeakValueDictionary()
         self._pool_numbers = itertools.count(1)
         self.external: weakref.WeakSet[torch.cuda.Event] = weakref.WeakSet()

@@ -5,11 +5,9 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from pytest_gpucheck.api.check import CannotStart
 from pytest_gpucheck.device import gaps
@@ -20,11 +18,11 @@ from pytest_gpucheck.device.simulator import holding, kernel_reports, shadow
 from pytest_gpucheck.device.simulator.kernel_memory import (
     UNDEFINED_BYTES,
     Snapshots,
-    allocation_at,
     close_masks,
     find,
     find_among,
 )
+from pytest_gpucheck.device.simulator.kernel_reports import Tensors
 from pytest_gpucheck.device.simulator.library import native
 from pytest_gpucheck.device.simulator.patching import C
 from pytest_gpucheck.device.simulator.ptx import Kernel, machine
@@ -32,9 +30,6 @@ from pytest_gpucheck.device.simulator.ptx.interface import Allocation, Status
 from pytest_gpucheck.device.simulator.ptx.machine import Launch
 from pytest_gpucheck.device.simulator.ptx.outcome import Outcome
 
-__all__ = ["KernelFailed", "allocation_at", "argument_of", "launch", "recording"]
-
-Tensors = Mapping[int, tuple[str, torch.Tensor]]  # With their names, by the position of their parameter.
 _SEGMENT = 2 << 20  # An access further than this from its storage would fault on a GPU.
 _one_at_a_time = threading.RLock()  # The machine's atomics are atomic only among its own threads.
 
@@ -82,7 +77,7 @@ def launch(
     native.check_context()
     device = native.current_device()
     arguments = {
-        position: argument_of(name, tensor, int.from_bytes(parameters[position], "little"))
+        position: Argument.of(name, tensor, int.from_bytes(parameters[position], "little"))
         for position, (name, tensor) in (tensors or {}).items()
     }
     request = Launch(
@@ -102,11 +97,6 @@ def launch(
             C._cuda_setStream(current, device)
     if _recording.outcomes is not None:
         _recording.outcomes.append(outcome)
-
-
-def argument_of(name: str, tensor: torch.Tensor, address: int) -> Argument:
-    dtype = str(tensor.dtype).removeprefix("torch.")
-    return Argument(name, address, tuple(tensor.shape), tensor.stride(), tensor.element_size(), dtype)
 
 
 def _run(request: Launch, finder: Any, finds_races: bool, follows_undefined: bool = False) -> Outcome:

@@ -4,28 +4,23 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Mapping
+from ctypes import c_char_p, c_int, c_void_p
 from typing import Any
 
 import torch
 
 from pytest_gpucheck.device.kernel_events import Memory
-from pytest_gpucheck.device.simulator.library import native
+from pytest_gpucheck.device.simulator.library import c_function, native
 from pytest_gpucheck.device.simulator.ptx.interface import Allocation, Element, Find, Shadow
 
 find = Find(native.find_allocation)
 
 # The shadow of undefined bytes, as native/shadow.h offers it to kernels.
-_library = ctypes.PyDLL(native.__spec__.origin)
 UNDEFINED_BYTES = Shadow(
-    *(
-        ctypes.cast(_library[f"gpucheck_shadow_{name}"], ctypes.c_void_p)
-        for name in ("open", "stored", "define")
-    )
+    *(ctypes.cast(c_function(f"shadow_{name}", None), c_void_p) for name in ("open", "stored", "define"))
 )
-close_masks = ctypes.PYFUNCTYPE(None)(("gpucheck_shadow_close", _library))
-report_undefined_address = ctypes.PYFUNCTYPE(
-    None, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_int
-)(("gpucheck_shadow_used", _library))
+close_masks = c_function("shadow_close", None)
+report_undefined_address = c_function("shadow_used", None, c_void_p, c_char_p, c_char_p, c_int)
 
 
 def _found_at(address: int) -> Allocation | None:

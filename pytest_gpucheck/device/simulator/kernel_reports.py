@@ -18,7 +18,7 @@ from pytest_gpucheck.device.simulator.ptx.machine import Launch
 from pytest_gpucheck.device.simulator.ptx.outcome import Outcome, Touched
 from pytest_gpucheck.device.unobserved import unobserved
 
-Tensors = Mapping[int, tuple[str, torch.Tensor]]
+Tensors = Mapping[int, tuple[str, torch.Tensor]]  # With their names, by the position of their parameter.
 
 
 def tell_hazards(launch: Launch, outcome: Outcome) -> None:

@@ -10,6 +10,7 @@ from types import ModuleType
 import torch
 
 from pytest_gpucheck.api.check import CannotStart
+from pytest_gpucheck.api.wording import counted
 from pytest_gpucheck.device import gaps
 from pytest_gpucheck.device.cards import Card
 from pytest_gpucheck.device.simulator import (
@@ -79,7 +80,7 @@ def start(devices: int, card: Card, wants_inductor: bool) -> str:
     exits.register(native.drain_autograd_threads)
     memory_bytes = card.total_memory
     size = f"{memory_bytes / (1 << 30):g} GiB" if memory_bytes >= 1 << 30 else f"{memory_bytes >> 20} MiB"
-    gpus = f"{devices} simulated GPU{'s' * (devices != 1)}"
+    gpus = counted(devices, "simulated GPU")
     stand_in = "; aot_eager stands in for Inductor" + ", which needs Triton" * wants_inductor
     return f"{gpus} of {size} ({card.model}{'' if runs_inductor else stand_in})"
 

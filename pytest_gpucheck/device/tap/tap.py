@@ -246,7 +246,7 @@ class Tap:
 
     def stack(self, site: int, sources: Sources) -> tuple[Location, ...]:
         """The user's frames, innermost first; failing those, the nearest of a library's, if any."""
-        return tuple(sources.locate(*frame) for frame in self.frames(site))
+        return sources.stack(self.frames(site))
 
     def stream_count(self) -> int:
         return int(self.native.stream_count())

@@ -163,9 +163,7 @@ def _start(folder: Path, forked: bool) -> None:
 
 def _open_device(run: Run, plan: journal.Plan) -> None:
     # Asking for a real GPU would start its driver, before the child has set CUDA_VISIBLE_DEVICES or forked.
-    run.device = (
-        selection.open_device(run, needed=True, in_child=True) if plan.device == "sim" else plan.device
-    )
+    run.device = selection.open_device(run, needed=True) if plan.device == "sim" else plan.device
 
 
 def _load_class(name: str) -> Any:

@@ -25,9 +25,8 @@ class Watch:
     first_iteration: int = 0
     unmatched: list[str] = field(default_factory=list)
     _first_hit_at: tuple[Location, ...] | None = None
-    _values: dict[int, dict[Hashable, NDArray[Any]]] = field(
-        default_factory=dict
-    )  # Of two iterations at most.
+    # Of two iterations at most.
+    _values: dict[int, dict[Hashable, NDArray[Any]]] = field(default_factory=dict)
 
     def judge(
         self,

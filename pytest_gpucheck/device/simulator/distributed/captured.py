@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from pytest_gpucheck.device.simulator.distributed import held, host
 from pytest_gpucheck.device.simulator.distributed.lanes import Lane
@@ -26,12 +25,7 @@ def queue(
     """As `Lane.queue`. A replay starts the transfer here, and completes it where the capture waits for it."""
     storages = [tensor.untyped_storage() for tensor in uses]
     # A graph keeps no tensor alive: the allocator may hand its block out again.
-    with host.behind_the_scenes():
-        same_arguments, same_uses, same_writes = tree_map_only(
-            Tensor,
-            lambda tensor: host.by_address(tensor, tensor.device),
-            [arguments, list(uses), list(writes)],
-        )
+    same_arguments, same_uses, same_writes = host.all_by_address(arguments, list(uses), list(writes))
     latest: list[Transfer] = []
 
     def start() -> None:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from pytest_gpucheck.device.simulator import holding
 from pytest_gpucheck.device.simulator.distributed import host
@@ -50,12 +49,8 @@ def queue(
     bridge = holding.current
     assert bridge
     in_place = name.startswith(_IN_PLACE) and not name.startswith("reduce_scatter")
+    same_arguments, same_uses, same_writes = host.all_by_address(arguments, list(uses), list(writes))
     with host.behind_the_scenes():
-        same_arguments, same_uses, same_writes = tree_map_only(
-            Tensor,
-            lambda tensor: host.by_address(tensor, tensor.device),
-            [arguments, list(uses), list(writes)],
-        )
         # The outputs come first among the tensors.
         views = [
             _view(tensor, reads=in_place or number >= len(writes), writes=number < len(writes))

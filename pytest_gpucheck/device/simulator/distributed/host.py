@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from pytest_gpucheck.device.simulator.patching import C
 from pytest_gpucheck.device.unobserved import unobserved
@@ -36,6 +38,12 @@ def by_address(tensor: Tensor, device: torch.device) -> Tensor:
     same = C._construct_storage_from_data_pointer(storage.data_ptr(), device, storage.nbytes())
     empty = torch.empty(0, dtype=tensor.dtype, device=device)
     return empty.set_(same, tensor.storage_offset(), tensor.size(), tensor.stride())
+
+
+def all_by_address(*values: Any) -> Any:
+    """These values, with each tensor in them replaced by one that does not own its bytes."""
+    with behind_the_scenes():
+        return tree_map_only(Tensor, lambda tensor: by_address(tensor, tensor.device), values)
 
 
 def alias(tensor: Tensor) -> Tensor:

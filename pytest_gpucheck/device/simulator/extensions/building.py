@@ -88,9 +88,8 @@ def _build_directory(original: Callable[..., str], name: str, verbose: bool) -> 
 
 
 def _jit_compile(original: Callable[..., Any], name: str, sources: Any, *args: Any, **kwargs: Any) -> Any:
-    inline_sources.remember(
-        source for source in sources if Path(source).name == "cuda.cu"
-    )  # As load_inline names it.
+    # As load_inline names it.
+    inline_sources.remember(source for source in sources if Path(source).name == "cuda.cu")
     return original(name, sources, *args, **kwargs)
 
 

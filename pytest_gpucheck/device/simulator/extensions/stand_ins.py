@@ -62,9 +62,8 @@ def install() -> None:
 
     @functools.wraps(load)
     def load_library(ops: Any, path: Any) -> None:
-        with for_new_operators(
-            keeps_cuda_kernels=True
-        ):  # Those of a library that uses CUDA are settled by then.
+        # Those of a library that uses CUDA are settled by then.
+        with for_new_operators(keeps_cuda_kernels=True):
             load(ops, path)
 
     type(torch.ops).load_library = load_library  # type: ignore[method-assign, assignment]

@@ -16,7 +16,7 @@ from pytest_gpucheck.device.feed import feed
 from pytest_gpucheck.device.kernel_events import Cause, Hazard, Memory, Step
 from pytest_gpucheck.device.observer import Observer
 from pytest_gpucheck.device.simulator.extensions.answers import Error, answer, store
-from pytest_gpucheck.device.simulator.kernel_launch import allocation_at
+from pytest_gpucheck.device.simulator.kernel_memory import allocation_at
 from pytest_gpucheck.device.simulator.library import native
 from pytest_gpucheck.device.simulator.patching import C
 from pytest_gpucheck.device.unobserved import unobserved

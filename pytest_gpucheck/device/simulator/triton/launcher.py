@@ -13,7 +13,8 @@ from triton.compiler.compiler import CompiledKernel
 from triton.runtime import _allocation
 
 from pytest_gpucheck.device.gaps import NotSimulated
-from pytest_gpucheck.device.simulator.kernel_launch import KernelFailed, allocation_at, launch
+from pytest_gpucheck.device.simulator.kernel_launch import KernelFailed, launch
+from pytest_gpucheck.device.simulator.kernel_memory import allocation_at
 from pytest_gpucheck.device.simulator.ptx import Kernel, Module
 from pytest_gpucheck.device.unobserved import unobserved
 from pytest_gpucheck.instrument.dynamo import never_compiled

@@ -17,7 +17,7 @@ from triton.runtime.autotuner import Autotuner
 from pytest_gpucheck.device.feed import feed
 from pytest_gpucheck.device.kernel_events import Argument, Cause, Hazard
 from pytest_gpucheck.device.observer import Observer
-from pytest_gpucheck.device.simulator.kernel_launch import argument_of, recording
+from pytest_gpucheck.device.simulator.kernel_launch import recording
 from pytest_gpucheck.device.simulator.kernel_memory import Snapshots
 from pytest_gpucheck.device.simulator.library import native
 from pytest_gpucheck.device.simulator.ptx.outcome import Outcome
@@ -60,7 +60,7 @@ def _arguments(named: Iterable[tuple[str, Any]]) -> Iterator[Argument]:
         if isinstance(value, tuple):
             yield from _arguments((f"{name}.{at}", member) for at, member in enumerate(value))
         elif (tensor := tensor_in(value)) is not None:
-            yield argument_of(name, tensor, tensor.data_ptr())
+            yield Argument.of(name, tensor, tensor.data_ptr())
 
 
 def _run_once(call: Callable[[], object], **options: object) -> list[float]:
