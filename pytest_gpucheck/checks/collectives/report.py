@@ -199,6 +199,7 @@ class Reporter:
             "DistributedDataParallel averages gradients, and never compares the parameters. "
             "From here on each rank trains a model of its own.",
             "Run the last backward() before each step outside no_sync() and through the wrapper. Give every "
-            "rank the same learning rate, and change gradients only by values that all ranks share.",
+            "rank the same learning rate, and change gradients only by values that all ranks share. "
+            "If you unfreeze a parameter, wrap the model again.",
             details={"ranks": list(problem.ranks), "parameters": list(problem.names)},
         )

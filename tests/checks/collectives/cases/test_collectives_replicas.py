@@ -60,6 +60,28 @@ def test_ok_accumulation_ends_with_a_reduction():
     launch(accumulate, batches=4)
 
 
+def unfreeze(rank, wraps_again):
+    layer = torch.nn.Linear(4, 1, device="cuda")
+    layer.weight.requires_grad = False
+    model = DistributedDataParallel(layer)
+    layer.weight.requires_grad = True
+    if wraps_again:
+        model = DistributedDataParallel(layer)
+    model(batch(rank)).sum().backward()
+    torch.optim.SGD(model.parameters(), lr=0.1).step()  # expect: replica-drift
+    assert agree(layer.weight) == wraps_again
+
+
+def test_bug_weight_unfrozen_after_wrapping():
+    """DDP reduces only the parameters that needed a gradient when it was made."""
+    launch(unfreeze, wraps_again=False)
+
+
+def test_ok_wrapped_again_after_unfreezing():
+    """The second wrapper reduces the weight too."""
+    launch(unfreeze, wraps_again=True)
+
+
 def step_a_shard(rank):
     layers = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 1)).cuda()
     model = DistributedDataParallel(layers)
