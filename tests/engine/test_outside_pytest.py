@@ -79,7 +79,7 @@ def test_script_ends_as_it_would_alone_and_gets_one_report(project, code, status
         (["-o", "gpucheck_sevrity=all=off", "work.py"], "Did you mean 'severity'?"),
         (["-o", "severity=stream_race=off", "work.py"], "Did you mean 'stream-race'?"),
         (["--baseline=work.py", "work.py"], "work.py is not valid JSON"),
-        (["--json=work.py", "work.py"], "so it is not replaced"),
+        (["--json=work.py", "work.py"], "the report would overwrite it"),
     ],
 )
 def test_mistake_gets_one_message(project, arguments, message):

@@ -1,5 +1,6 @@
 """Without its option the plugin loads next to nothing, until a test asks for a check."""
 
+import pytest
 from projects import Project
 
 WATCHED = """
@@ -12,6 +13,11 @@ def test_asks_late(request):
     request.getfixturevalue("watchpoints").add("output:*", "max_gt", param=1.0)
     torch.nn.Identity()(torch.full((2,), 5.0))
 """
+
+
+@pytest.fixture(autouse=True)
+def _not_a_worker(monkeypatch):
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # A worker loads the whole plugin.
 
 
 def test_run_loads_only_what_declares_the_options(tmp_path):

@@ -9,8 +9,8 @@ import torch
 from pytest_gpucheck.device.tap.native import Numbers
 from pytest_gpucheck.device.tap.self_test import the_tap
 
-def many_shapes(values, count):
-    for number in range(count):
+def many_shapes(values, count, first=0):
+    for number in range(first, first + count):
         values.as_strided((1,) * 40 + (2,), (number,) * 40 + (1,)).neg_()
 
 def known_layouts():
@@ -19,8 +19,9 @@ def known_layouts():
 
 def test_race_across_many_shapes():
     early, values = torch.zeros(3, 5, device="cuda"), torch.zeros(2, device="cuda")
-    many_shapes(values, 20_000)
-    the_tap().drain()
+    for first in range(0, 20_000, 500):
+        many_shapes(values, 500, first)
+        the_tap().drain()  # Or the count below would depend on how far our thread lags.
     assert known_layouts() < 8_000
     with torch.cuda.stream(torch.cuda.Stream()):
         early.sum()

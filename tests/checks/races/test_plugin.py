@@ -124,7 +124,10 @@ def test_fork():
 
 def test_our_fault(monkeypatch, request):
     monkeypatch.setattr(Detector, "_order", None)
-    two_streams(10, torch.zeros(4, device="cuda"))
+    side = two_streams(10, torch.zeros(4, device="cuda"))
+    torch.ones(4, device="cuda")
+    with torch.cuda.stream(side):  # Only streams that overlap reach the detector.
+        torch.ones(4, device="cuda")
 
 def test_after_our_fault():
     two_streams(10, torch.zeros(4, device="cuda"))
