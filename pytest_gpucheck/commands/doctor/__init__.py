@@ -34,7 +34,7 @@ def main(arguments: argparse.Namespace) -> int:
     print(", ".join([*versions, f"Python {platform.python_version()} on {platform.system()}"]))
     totals: Counter[str] = Counter()
     for probe in _probes(Run(Path.cwd(), {DEVICE.key: arguments.device})):
-        outcome, text = _outcome(probe)
+        outcome, text = outcome_of(probe)
         totals[outcome] += 1
         label = "FAILED" if outcome == "failed" else outcome
         print(f"{label:8}{textwrap.indent(text, ' ' * 10).lstrip()}", flush=True)
@@ -42,7 +42,7 @@ def main(arguments: argparse.Namespace) -> int:
     return 1 if totals["failed"] else 0
 
 
-def _outcome(probe: Probe) -> tuple[str, str]:
+def outcome_of(probe: Probe) -> tuple[str, str]:
     try:
         probe.attempt()
     except Skipped as reason:

@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 from pytest_gpucheck.cli import main
-from pytest_gpucheck.commands.doctor import invariants
+from pytest_gpucheck.commands.doctor import invariants, outcome_of
 from pytest_gpucheck.device import simulator
 
 simulator.install(2, 1 << 30)
@@ -40,7 +40,7 @@ FAULTS = {
 failed = {}
 for name, fault in FAULTS.items():
     with mock.patch.object(*fault):
-        failed[name] = [probe.claim for probe in invariants.probes(0) if probe.run()[0] == "failed"]
+        failed[name] = [probe.claim for probe in invariants.probes(0) if outcome_of(probe)[0] == "failed"]
 print(json.dumps(failed))
 with mock.patch.object(*FAULTS["no caching"]):
     raise SystemExit(main(["doctor"]))
