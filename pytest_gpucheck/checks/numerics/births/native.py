@@ -30,7 +30,7 @@ _DTYPES = {
 # The value of each byte, in the formats that NumPy lacks.
 _FLOAT8 = {
     name: torch.arange(256, dtype=torch.uint8, device="cpu").view(dtype).float().numpy()
-    for name, dtype in vars(torch).copy().items()  # Under a dispatch mode, an operator may import a part of torch.
+    for name, dtype in vars(torch).copy().items()  # An operator may import a further part of torch.
     if name.startswith("float8_")
 }
 
