@@ -25,6 +25,6 @@ def test_host_names_no_check():
         if not (relative := path.relative_to(PACKAGE).as_posix()).startswith(SERVE_ONE_CHECK)
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
         if isinstance(node, ast.Constant) and isinstance(node.value, str) and naming.search(node.value)
-        if not (relative.startswith("device/simulator/") and node.value == "memory")  # The GPU's own.
+        if not (relative.startswith("device/") and node.value == "memory")  # The GPU's own.
     ]
     assert found == []

@@ -34,7 +34,8 @@ StreamFacts facts_of(cudaStream_t handle) {
 }
 
 void record(void*& event, c10::Stream stream) {
-  backend().record(&event, stream, stream.device_index(), c10::EventFlag::BACKEND_DEFAULT);
+  constexpr c10::EventFlag timed{1};  // Its name differs between the versions of torch.
+  backend().record(&event, stream, stream.device_index(), timed);
 }
 
 void fence(c10::Stream first, c10::Stream then) {
