@@ -90,6 +90,20 @@ def _resize_storage(tensor: Tensor, size: int) -> None:
     tensor.untyped_storage().resize_(size)
 
 
+def _validate_sparse(
+    indices: Tensor,
+    values: Tensor,
+    size: list[int],
+    is_coalesced: bool | None = None,
+    check_pinning: bool | None = None,
+) -> None:
+    """To see whether the indices are coalesced, torch would launch a CUDA kernel past the dispatcher."""
+    validate = torch.ops.aten._validate_sparse_coo_tensor_args.default
+    validate.decompose(indices, values, size, None, check_pinning)
+    if is_coalesced:
+        validate(indices.cpu(), torch.empty_like(values, device="cpu"), size, True)
+
+
 def _never(*args: object) -> bool:
     return False
 
@@ -134,3 +148,4 @@ def install() -> None:
         override("aten::_thnn_fused_lstm_cell", _lstm_cell, key)
         override("aten::_thnn_fused_gru_cell", _gru_cell, key)
         override("aten::_fused_rms_norm", _rms_norm, key)
+        override("aten::_validate_sparse_coo_tensor_args", _validate_sparse, key)

@@ -47,6 +47,16 @@ def test_moving_copying_and_saving(layout):
         assert_close(twin.cpu().to_dense(), MATRIX)
 
 
+def test_claim_to_be_coalesced_is_checked():
+    def made(*positions):
+        indices, values = torch.tensor([positions], device="cuda"), torch.ones(2, device="cuda")
+        return torch.sparse_coo_tensor(indices, values, (3,), check_invariants=True, is_coalesced=True)
+
+    assert made(0, 2).to_dense().tolist() == [1, 0, 1]
+    with pytest.raises(RuntimeError, match="uncoalesced"):
+        made(2, 0)
+
+
 def test_writes_reach_the_parts():
     values = torch.ones(2, device="cuda")
     sparse = torch.sparse_coo_tensor(torch.tensor([[0, 2]], device="cuda"), values, (3,))
