@@ -2,6 +2,7 @@
 
 python benchmarks/simulator_inductor.py [--entries N] [--seed N] [--compiler inductor|aot_eager]
 Needs Triton, expecttest and hypothesis. It runs itself under pytest with the default checks and empty caches.
+An entry that Inductor cannot lower for the CPU either is torch's own fault, and is counted apart as xfailed.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import argparse
 import itertools
 import os
 import random
+import re
 import resource
 import subprocess
 import sys
@@ -36,11 +38,26 @@ def pytest_generate_tests(metafunc: Any) -> None:
 
 
 def test_compiled_is_eager(entry: Any) -> None:
+    import pytest
+    import torch
+    from torch._inductor.exc import InductorError
+
+    try:
+        compare(entry, "cuda")
+    except InductorError as error:
+        if lowering := re.search(r"LoweringException: .*\n +target: (.*)", str(error)):
+            with pytest.raises(InductorError, match=re.escape(lowering[0])):
+                compare(entry, "cpu")
+            pytest.xfail(f"Inductor cannot lower this call of {lowering[1]} for the CPU either")
+        raise
+
+
+def compare(entry: Any, device: str) -> None:
     import torch
     from torch.utils._pytree import tree_leaves
 
     backward = entry.supports_autograd and torch.float32 in entry.supported_backward_dtypes("cuda")
-    samples = itertools.islice(entry.sample_inputs("cuda", torch.float32, requires_grad=backward), 4)
+    samples = itertools.islice(entry.sample_inputs(device, torch.float32, requires_grad=backward), 4)
     sample = max(samples, key=lambda one: sum(getattr(x, "numel", int)() for x in tree_leaves(one.input)))
     values = tree_leaves((sample.input, sample.args, sample.kwargs))
     inputs = [value for value in values if getattr(value, "requires_grad", False)]
@@ -73,7 +90,7 @@ def main() -> int:
         "-m",
         "pytest",
         __file__,
-        "-q",
+        "-qrfx",
         "--tb=short",
         "--show-capture=no",
         "--gpucheck",

@@ -15,7 +15,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-SAMPLES_PER_ENTRY, CALLS_PER_SIGNATURE, LARGEST = 40, 4, 20_000
+SAMPLES_PER_ENTRY, CALLS_PER_SIGNATURE, LARGEST = 40, 4, 60_000
 TYPE_NAMES = {
     torch.bool: "Bool",
     torch.uint8: "Byte",

@@ -104,6 +104,24 @@ def _validate_sparse(
         validate(indices.cpu(), torch.empty_like(values, device="cpu"), size, True)
 
 
+def _cudnn_takes_ctc_loss(
+    log_probs: Tensor, targets: Tensor, input_lengths: list[int], target_lengths: list[int], blank: int
+) -> bool:
+    """It matters here because cuDNN's is the only CTC loss with a deterministic backward pass."""
+    return (
+        torch.backends.cudnn.enabled
+        and (blank, log_probs.dtype, targets.dtype, targets.dim()) == (0, torch.float32, torch.int32, 1)
+        and (targets.is_cuda or all(length == log_probs.size(0) for length in input_lengths))
+        and all(0 <= mine <= min(255, most) for mine, most in zip(target_lengths, input_lengths, strict=False))
+    )
+
+
+def _cudnn_ctc_loss(*args: Any) -> Any:
+    """The targets stay int32. Torch's own path makes them int64, and the rule for its backward asks for that."""
+    *inputs, _deterministic, zero_infinity = args
+    return torch.ops.aten._ctc_loss.default(*inputs, zero_infinity)
+
+
 def _never(*args: object) -> bool:
     return False
 
@@ -139,13 +157,14 @@ def install() -> None:
     for product in ("mm", "bmm", "addmm", "baddbmm"):
         override(f"aten::{product}.dtype", _product_in(getattr(torch, product)))
         override(f"aten::{product}.dtype_out", _product_in(getattr(torch, product)))
-    for library in ("cudnn", "miopen"):
-        override(f"aten::_use_{library}_ctc_loss", _never)
-        override(f"aten::_use_{library}_ctc_loss.Tensor", _never)
+    override("aten::_use_cudnn_ctc_loss", _cudnn_takes_ctc_loss)
+    for name in ("cudnn_ctc_loss.Tensor", "miopen_ctc_loss", "miopen_ctc_loss.Tensor"):
+        override(f"aten::_use_{name}", _never)
     # Or TransformerEncoder would turn a padded batch into a nested tensor.
     override("aten::_nested_tensor_from_mask_left_aligned", _never)
     for key in ("AutogradCUDA", "CUDA"):  # Autograd records the pieces, so no fused backward is needed.
         override("aten::_thnn_fused_lstm_cell", _lstm_cell, key)
         override("aten::_thnn_fused_gru_cell", _gru_cell, key)
+        override("aten::_cudnn_ctc_loss", _cudnn_ctc_loss, key)
         override("aten::_fused_rms_norm", _rms_norm, key)
         override("aten::_validate_sparse_coo_tensor_args", _validate_sparse, key)

@@ -144,3 +144,19 @@ def test_script_and_trace():
     for converted in (torch.jit.script(model), torch.jit.trace(model, x)):
         for _ in range(3):  # TorchScript optimises after a few calls.
             assert_close(converted(x), model(x))
+
+
+def test_ctc_loss_is_deterministic_where_cudnn_takes_it():
+    def gradient(device, length=5):
+        scores = torch.arange(15.0, device=device).view(5, 1, 3).sin().requires_grad_()
+        targets = torch.tensor([1, 2], dtype=torch.int32)
+        lengths = torch.tensor([length]), torch.tensor([2])
+        return torch.autograd.grad(nn.CTCLoss()(scores.log_softmax(2), targets, *lengths), scores)[0].cpu()
+
+    try:
+        torch._C._set_deterministic_algorithms(True)
+        torch.testing.assert_close(gradient("cuda"), gradient("cpu"))
+        with pytest.raises(RuntimeError, match="ctc_loss_backward_gpu does not have a deterministic"):
+            gradient("cuda", length=4)
+    finally:
+        torch._C._set_deterministic_algorithms(False)

@@ -36,6 +36,10 @@ def scale_eights():
     torch._scaled_mm(eights, eights.t(), gpu(), gpu(), out_dtype=bfloat16)
 
 
+def ctc(targets, input_length=5):
+    return F.ctc_loss(leaf(5, 1, 3).log_softmax(2), targets, [input_length], [2])
+
+
 NO_KERNEL, DEVICES = "No available kernel", "Expected all tensors to be on the same device"
 REFUSED = {
     "mm": (
@@ -114,6 +118,7 @@ NONDETERMINISTIC = {
         lambda: F.cross_entropy(gpu(1, 3, 2, 2), longs(1, 2, 2)),
         lambda: F.cross_entropy(gpu(1, 3, 2, 2), longs(1, 2, 2), reduction="none"),
     ),
+    "ctc_loss_backward_gpu": (lambda: ctc(longs(2)).backward(), lambda: ctc(longs(2))),
     "median CUDA with indices output": (lambda: gpu(4).median(0), lambda: gpu(4).median()),
 }
 
