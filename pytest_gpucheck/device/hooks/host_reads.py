@@ -47,10 +47,15 @@ def install(feed: Feed, patches: Patches) -> None:
         if storage.device.type == "cpu":
             tap.touch_storage(READ, tap.operator_id("torch.save", "obj"), storage, storage.nbytes())
 
+    def write(original: Any, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        for argument in args:
+            if isinstance(argument, torch.UntypedStorage):
+                feed.attempt(read_storage, argument)
+        return original(*args, **kwargs)
+
     patches.wrap(torch.Tensor, "numpy", numpy)
     PinnedArray.attempt = staticmethod(never_compiled(lambda touch, *rest: feed.attempt(touch, tap, *rest)))
-    # Saving asks each tagger in turn where a storage lives. Ours only looks, and answers nothing.
-    entry: Any = (-1, lambda storage: feed.attempt(read_storage, storage), lambda storage, location: None)
-    registry = torch.serialization._package_registry
-    registry.insert(0, entry)
-    patches.callback(registry.remove, entry)
+    # Saving reads the storages one by one, after pickling. To fetch one from the device, the host waits.
+    patches.wrap(torch._C.PyTorchFileWriter, "write_record", write)
+    patches.wrap(torch.UntypedStorage, "_write_file", write)

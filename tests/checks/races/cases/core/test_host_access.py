@@ -116,6 +116,16 @@ def test_bug_tensor_saved():
     torch.cuda.synchronize()
 
 
+def test_bug_tensor_saved_before_one_on_the_device():
+    host, array = downloading()
+    torch.save([host, torch.ones(2, device="cuda")], io.BytesIO())  # expect: host-race
+
+
+def test_ok_tensor_saved_after_one_on_the_device():
+    host, array = downloading()
+    torch.save([torch.ones(2, device="cuda"), host], io.BytesIO())
+
+
 def test_bug_tensor_pickled():
     host, array = downloading()
     pickle.dumps(host)  # expect: host-race
