@@ -39,7 +39,6 @@ def pytest_generate_tests(metafunc: Any) -> None:
 
 def test_compiled_is_eager(entry: Any) -> None:
     import pytest
-    import torch
     from torch._inductor.exc import InductorError
 
     try:

@@ -112,12 +112,14 @@ def _cudnn_takes_ctc_loss(
         torch.backends.cudnn.enabled
         and (blank, log_probs.dtype, targets.dtype, targets.dim()) == (0, torch.float32, torch.int32, 1)
         and (targets.is_cuda or all(length == log_probs.size(0) for length in input_lengths))
-        and all(0 <= mine <= min(255, most) for mine, most in zip(target_lengths, input_lengths, strict=False))
+        and all(
+            0 <= mine <= min(255, most) for mine, most in zip(target_lengths, input_lengths, strict=False)
+        )
     )
 
 
 def _cudnn_ctc_loss(*args: Any) -> Any:
-    """The targets stay int32. Torch's own path makes them int64, and the rule for its backward asks for that."""
+    """The targets stay int32, so that the backward's rule, which is for torch's own int64, does not apply."""
     *inputs, _deterministic, zero_infinity = args
     return torch.ops.aten._ctc_loss.default(*inputs, zero_infinity)
 

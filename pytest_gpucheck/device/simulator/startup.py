@@ -15,6 +15,7 @@ from pytest_gpucheck.device import gaps
 from pytest_gpucheck.device.cards import Card
 from pytest_gpucheck.device.simulator import (
     attention,
+    attention_kernels,
     comm,
     compiler,
     distributed,
@@ -39,7 +40,10 @@ from pytest_gpucheck.instrument import exits
 from pytest_gpucheck.instrument.build import cache_folder
 from pytest_gpucheck.instrument.imports import ImportWatcher
 
-_PARTS = (operators, attention, streams, memory, history, graphs, graph_trees, comm, sharing, limits)
+_PARTS = (
+    *(operators, attention, attention_kernels, streams, memory, history),
+    *(graphs, graph_trees, comm, sharing, limits),
+)
 
 
 def start(devices: int, card: Card, wants_inductor: bool) -> str:
