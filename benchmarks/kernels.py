@@ -2,7 +2,8 @@
 
 python benchmarks/kernels.py [--rounds N] [--memory]
 
-With --memory, it shows instead by how much a launch raises the peak of memory, for each byte that it touches.
+With --memory, it shows instead the shadow memory of a launch, by the engine's own count, and by how much the
+process's peak rises. The ratio is the shadow beyond the 4 MiB that any launch may take, for each byte touched.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from turns import Side
 TESTS = Path(__file__).with_name("workloads") / "triton_kernels.py"
 CHECKING = ("--gpucheck", "--gpucheck-device=sim", "--gpucheck-strict")
 KERNELS = ("Elementwise", "Row reduction", "Loop", "Half product")
+SHADOW_TESTS = 24
 LAUNCHES = 30  # In each of the engine's tests. The interpreter's have one.
 
 
@@ -42,13 +44,12 @@ def speed(rounds: int) -> None:
 
 
 def memory() -> None:
-    print("| Elements | Stride | Shadow bytes for each byte touched |")
-    print("| --- " * 3 + "|")
-    for dtype, stride in (("float32", 1), ("int8", 1), ("float32", 2), ("float16", 2)):
-        env = {"ROUNDS": 0, "DEVICE": "cuda", "LAUNCHES": 1, "DTYPE": dtype, "STRIDE": stride}
-        side = Side(f"{TESTS}::test_shadow", *CHECKING, env=env)
-        print(f"| {dtype} | {stride} | {side.run_one_test().properties['ratio']:.2f} |", flush=True)
-        side.finish()
+    print("| Pattern | Elements | Touched, MiB | Shadow, MiB | Ratio | Rise of the peak, MiB | CPU, s |")
+    print("| --- " * 7 + "|")
+    side = Side(f"{TESTS}::test_shadow", *CHECKING, env={"ROUNDS": 0, "DEVICE": "cuda", "LAUNCHES": 1})
+    for _ in range(SHADOW_TESTS):
+        print(side.run_one_test().properties["row"], flush=True)
+    side.finish()
 
 
 def main() -> None:

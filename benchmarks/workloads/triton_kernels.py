@@ -1,8 +1,11 @@
 """Four Triton kernels on 512 by 512 elements, each with small and large tiles. For benchmarks/kernels.py."""
 
+import ctypes
 import functools
 import os
-import resource
+import re
+import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -90,21 +93,55 @@ def test_launches(run, tile, turn):
         torch.testing.assert_close(result, expected(), rtol=2e-3, atol=2e-3)
 
 
-@triton.jit
-def negate_kernel(x, stride, BLOCK: tl.constexpr):
-    pointers = x + (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)) * stride
-    tl.store(pointers, -tl.load(pointers))
+@triton.jit(do_not_specialize=["count", "mask"])
+def pattern_kernel(x, count, stride, mask, writes, BLOCK: tl.constexpr):
+    """A `mask` shuffles the numbers up to it. Each access is to one element."""
+    places = (tl.program_id(0) % (count // BLOCK) * BLOCK + tl.arange(0, BLOCK)) * stride
+    if mask:
+        for _ in tl.static_range(3):
+            places = places * 0x2545F491 & mask
+            places ^= places >> 11
+    values = tl.load(x + places)
+    tl.store(x + places, -values, (writes != 0) | (values == 77))
 
 
-def peak_bytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+def status_mib(name):
+    return int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
-def test_shadow(record_property):
-    """In place, so every byte has a history. A stride that is not 1 keeps each access to one element."""
-    dtype, stride = getattr(torch, os.environ["DTYPE"]), int(os.environ["STRIDE"])
-    x = torch.ones(64 << 20, dtype=torch.int8, device=DEVICE).view(dtype)
-    negate_kernel[(1,)](x, stride, 1024)
-    before, count = peak_bytes(), x.numel() // stride
-    negate_kernel[(count // 1024,)](x, stride, 1024)
-    record_property("ratio", (peak_bytes() - before) / (count * x.element_size()))
+# The number of elements, their stride, the elements that they are drawn from, and how many blocks read each.
+PATTERNS = {
+    "Contiguous": (1 << 22, 1, 0, 0),
+    "Every other": (1 << 22, 2, 0, 0),
+    "Every other, read by three blocks": (1 << 21, 2, 0, 3),
+    "One of each row of 48": (1 << 20, 48, 0, 0),
+    "A column, of 1,040": (1 << 16, 1040, 0, 0),
+    "A random half, updated": (1 << 20, 1, 1 << 21, 0),
+    "A random 64th, updated": (1 << 19, 1, 1 << 25, 0),
+    "A random 64th, only read": (1 << 19, 1, 1 << 25, 1),
+}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "int8"])
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_shadow(record_property, pattern, dtype):
+    """The kernel could write all that it reads, so every byte has a history."""
+    from pytest_gpucheck.device.simulator.kernel_launch import recording
+    from pytest_gpucheck.device.simulator.ptx.machine import FREE_ROOM
+
+    count, stride, among, readers = PATTERNS[pattern]
+    x = torch.ones(among or count * stride, dtype=getattr(torch, dtype), device=DEVICE)
+    arguments = (x, count, stride, max(among - 1, 0), 0 if readers else 2, 1024)
+    pattern_kernel[(1,)](*arguments)
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # Resets this process's peak.
+    before, began = status_mib("VmRSS"), time.process_time()
+    with recording() as outcomes:
+        pattern_kernel[(count // 1024 * max(readers, 1),)](*arguments)
+    seconds, rise = time.process_time() - began, status_mib("VmHWM") - before
+    touched, shadow = count * x.element_size() / 2**20, outcomes[0].shadow_bytes / 2**20
+    free = FREE_ROOM / 2**20
+    figures = (
+        f"{figure:.2f}" for figure in (touched, shadow, max(shadow - free, 0) / touched, rise, seconds)
+    )
+    record_property("row", f"| {' | '.join([pattern, dtype, *figures])} |")

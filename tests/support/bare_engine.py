@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pytest_gpucheck.device import toolkit
-from pytest_gpucheck.device.simulator.ptx import Module, machine
+from pytest_gpucheck.device.simulator.ptx import Launch, Module, machine
 from pytest_gpucheck.device.simulator.ptx.interface import Allocation, Find, Status
 
 
@@ -39,7 +39,7 @@ def aligned(values):
     return copy
 
 
-def launch(module, name, grid, block, *arguments, shared=0, budget=machine.BUDGET):
+def launch(module, name, grid, block, *arguments, shared=0, **limits):
     """An array is passed by its address, and a NumPy scalar or an int (as 32 bits) by its value."""
     arrays = [argument for argument in arguments if isinstance(argument, np.ndarray)]
 
@@ -56,8 +56,8 @@ def launch(module, name, grid, block, *arguments, shared=0, budget=machine.BUDGE
         return (np.int32(argument) if isinstance(argument, int) else argument).tobytes()
 
     shapes = [(*(size if isinstance(size, tuple) else (size,)), 1, 1)[:3] for size in (grid, block)]
-    request = machine.Launch(module.kernel(name), *shapes, shared, [*map(encoded, arguments)])
-    return machine.run(request, Find(find), budget=budget)
+    request = Launch(module.kernel(name), *shapes, shared, [*map(encoded, arguments)])
+    return machine.run(request, Find(find), **limits)
 
 
 def run_clean(module, name, *arguments, **options):

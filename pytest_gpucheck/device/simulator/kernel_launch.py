@@ -27,7 +27,7 @@ from pytest_gpucheck.device.simulator.library import native
 from pytest_gpucheck.device.simulator.patching import C
 from pytest_gpucheck.device.simulator.ptx import Kernel, machine
 from pytest_gpucheck.device.simulator.ptx.interface import Allocation, Status
-from pytest_gpucheck.device.simulator.ptx.machine import Launch
+from pytest_gpucheck.device.simulator.ptx.kernel import Launch
 from pytest_gpucheck.device.simulator.ptx.outcome import Outcome
 
 _SEGMENT = 2 << 20  # An access further than this from its storage would fault on a GPU.

@@ -13,8 +13,7 @@ from pytest_gpucheck.device.kernel_events import Cause, NonFiniteResult, Screene
 from pytest_gpucheck.device.observer import Observer
 from pytest_gpucheck.device.simulator.kernel_memory import float_tensor_at, report_undefined_address
 from pytest_gpucheck.device.simulator.library import native
-from pytest_gpucheck.device.simulator.ptx.kernel import NANS
-from pytest_gpucheck.device.simulator.ptx.machine import Launch
+from pytest_gpucheck.device.simulator.ptx.kernel import NANS, Launch
 from pytest_gpucheck.device.simulator.ptx.outcome import Outcome, Touched
 from pytest_gpucheck.device.unobserved import unobserved
 

@@ -12,7 +12,7 @@ from pytest_gpucheck.device.simulator.holding.views import View, stretch
 from pytest_gpucheck.device.simulator.kernel_memory import find_among
 from pytest_gpucheck.device.simulator.library import native
 from pytest_gpucheck.device.simulator.ptx.interface import Allocation, Find
-from pytest_gpucheck.device.simulator.ptx.machine import Launch
+from pytest_gpucheck.device.simulator.ptx.kernel import Launch
 from pytest_gpucheck.device.simulator.ptx.outcome import Outcome
 
 

@@ -4,6 +4,6 @@
 in `native/` runs those. `machine.run` is the way in.
 """
 
-from pytest_gpucheck.device.simulator.ptx.kernel import Kernel, Module
+from pytest_gpucheck.device.simulator.ptx.kernel import Kernel, Launch, Module
 
-__all__ = ["Kernel", "Module"]
+__all__ = ["Kernel", "Launch", "Module"]

@@ -106,7 +106,7 @@ class Launch(ctypes.Structure):
         *((name, ctypes.c_int64) for name in ("variable_count", "view_count", "written_count")),
         *((f"{name}_{axis}", ctypes.c_int64) for name in ("grid", "block") for axis in "xyz"),
         *((name, ctypes.c_int64) for name in ("shared_bytes", "device", "is_triton", "finds_races")),
-        ("budget", ctypes.c_int64),
+        *((name, ctypes.c_int64) for name in ("budget", "free_room")),
     )
 
 

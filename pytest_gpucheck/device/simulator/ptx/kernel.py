@@ -1,4 +1,4 @@
-"""A module of PTX with its variables, and the kernels that have been made ready from it."""
+"""A module of PTX with its variables, the kernels that have been made ready from it, and a launch of one."""
 
 from __future__ import annotations
 
@@ -8,8 +8,10 @@ import math
 import re
 import weakref
 from array import array
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
-from pytest_gpucheck.device.kernel_events import SourceLine
+from pytest_gpucheck.device.kernel_events import Argument, SourceLine, Triple
 from pytest_gpucheck.device.simulator.ptx import interface, reading
 from pytest_gpucheck.device.simulator.ptx.interface import Source, Space
 from pytest_gpucheck.device.simulator.ptx.lowering import lower
@@ -131,3 +133,16 @@ class Kernel:
             for file, line in self._statements[pc].lines
             if line and file in files
         )
+
+
+@dataclass(slots=True)
+class Launch:
+    kernel: Kernel
+    grid: Triple
+    block: Triple
+    shared_bytes: int
+    parameters: Sequence[bytes]
+    device: int = 0
+    arguments: Mapping[int, Argument] = field(default_factory=dict)  # By the position of their parameter.
+    is_triton: bool = False
+    title: str = ""

@@ -5,32 +5,17 @@ from __future__ import annotations
 import ctypes
 import functools
 import struct
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
-from pytest_gpucheck.device.kernel_events import Argument, Triple
 from pytest_gpucheck.device.simulator.ptx import interface
 from pytest_gpucheck.device.simulator.ptx.interface import MOST_AXES, Element, Status
-from pytest_gpucheck.device.simulator.ptx.kernel import Kernel
+from pytest_gpucheck.device.simulator.ptx.kernel import Launch
 from pytest_gpucheck.device.simulator.ptx.outcome import Outcome, read_outcome
 
 # A step is one instruction of one warp, or one more run of lanes in its access to memory.
 BUDGET = 500_000_000  # A launch ends once it has taken this many steps since a block last ended.
+FREE_ROOM = 4 << 20  # The bytes of shadow memory that a launch may take, however little it touches.
 _STEPS_BETWEEN_SIGNALS = 1_000_000
-
-
-@dataclass(slots=True)
-class Launch:
-    kernel: Kernel
-    grid: Triple
-    block: Triple
-    shared_bytes: int
-    parameters: Sequence[bytes]
-    device: int = 0
-    arguments: Mapping[int, Argument] = field(default_factory=dict)  # By the position of their parameter.
-    is_triton: bool = False
-    title: str = ""
 
 
 def run(
@@ -39,6 +24,7 @@ def run(
     finds_races: bool = True,
     shadow: interface.Shadow | None = None,
     budget: int = BUDGET,
+    free_room: int = FREE_ROOM,
 ) -> Outcome:
     """`find` is an `interface.Find`. Memory that it does not vouch for is never touched."""
     native, kernel = interface.library(), launch.kernel
@@ -57,7 +43,7 @@ def run(
         *(bytes(parameters), kernel.variable_table(launch.device), b"".join(views), written),
         *(find, shadow and ctypes.addressof(shadow), launch.title.encode(errors="replace")),
         *(len(kernel.variables), len(views), len(written or b"") // 8, *launch.grid, *launch.block),
-        *(launch.shared_bytes, launch.device, launch.is_triton, finds_races, budget),
+        *(launch.shared_bytes, launch.device, launch.is_triton, finds_races, budget, free_room),
     )
     machine, report = native.ptx_start(kernel.program, request), interface.Report()
     try:

@@ -7,13 +7,11 @@ import ctypes
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from pytest_gpucheck.device.kernel_events import Cause, Hazard, Memory, Step, Triple
 from pytest_gpucheck.device.simulator.ptx.interface import Kind, Report, Status
-
-if TYPE_CHECKING:
-    from pytest_gpucheck.device.simulator.ptx.machine import Launch
+from pytest_gpucheck.device.simulator.ptx.kernel import Launch
 
 _FINDING = 16  # The numbers in a Finding of native/findings.h.
 _ACTIONS: dict[int, Any] = {
@@ -43,6 +41,7 @@ class Outcome:
     status: Status
     pc: int  # Of the last instruction.
     is_incomplete: bool  # It was too large for every hazard to be found.
+    shadow_bytes: int  # The most that the notes about global memory took.
     hazards: list[Hazard]
     storages: list[Touched]
     output: bytes
@@ -50,18 +49,21 @@ class Outcome:
 
 
 def read_outcome(launch: Launch, status: Status, report: Report) -> Outcome:
-    numbers = array("q", ctypes.string_at(report.numbers, 8 * report.count))
-    pc, is_incomplete, count = numbers[:3]
-    at = 3 + count * _FINDING
-    hazards = [_hazard(launch, numbers[start : start + _FINDING]) for start in range(3, at, _FINDING)]
+    numbers = memoryview((ctypes.c_int64 * report.count).from_address(report.numbers)).cast("B").cast("q")
+    pc, is_incomplete, shadow_bytes, count = numbers[:4]
+    at = 4 + count * _FINDING
+    hazards = [_hazard(launch, numbers[start : start + _FINDING]) for start in range(4, at, _FINDING)]
     storages = []
     while at < len(numbers):
-        start, size, device, given, made, is_exact, reads, writes, updates = numbers[at : at + 9]
-        first, second, third = at + 9, at + 9 + reads, at + 9 + reads + writes
-        at = third + updates
-        sets = numbers[first:second], numbers[second:third], numbers[third:at]
-        storages.append(Touched(start, size, device, given, made, bool(is_exact), *sets))
-    return Outcome(status, pc, bool(is_incomplete), hazards, storages, report.output, report.assertion)
+        start, size, device, given, made = numbers[at : at + 5]
+        at, is_exact, sets = at + 5, True, (array("q"), array("q"), array("q"))
+        for bounds in sets:
+            is_exact &= bool(numbers[at])
+            bounds.frombytes(numbers[at + 2 : (at := at + 2 + 2 * numbers[at + 1])].cast("B"))
+        storages.append(Touched(start, size, device, given, made, is_exact, *sets))
+    return Outcome(
+        status, pc, bool(is_incomplete), shadow_bytes, hazards, storages, report.output, report.assertion
+    )
 
 
 def _hazard(launch: Launch, numbers: Sequence[int]) -> Hazard:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from pytest_gpucheck.device.simulator.ptx.interface import Flag, Op, Width
 from pytest_gpucheck.device.simulator.ptx.lowering.code import ZERO, Label, Register
-from pytest_gpucheck.device.simulator.ptx.lowering.forms import Form, Rule, members
-from pytest_gpucheck.device.simulator.ptx.lowering.functions import Lowering
+from pytest_gpucheck.device.simulator.ptx.lowering.forms import Form, members
+from pytest_gpucheck.device.simulator.ptx.lowering.functions import Lowering, Rule
 from pytest_gpucheck.device.simulator.ptx.lowering.transfers import load_argument, store_result
 from pytest_gpucheck.device.simulator.ptx.reading import Unsupported
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from pytest_gpucheck.device.simulator.ptx.interface import Rounding, Width
 from pytest_gpucheck.device.simulator.ptx.lowering.code import Register
-from pytest_gpucheck.device.simulator.ptx.lowering.forms import Form, Rule, bits_of, width_of
-from pytest_gpucheck.device.simulator.ptx.lowering.functions import Lowering
+from pytest_gpucheck.device.simulator.ptx.lowering.forms import Form, bits_of, width_of
+from pytest_gpucheck.device.simulator.ptx.lowering.functions import Lowering, Rule
 from pytest_gpucheck.device.simulator.ptx.reading import Unsupported
 
 NARROW, WIDE = Width.NARROW, Width.WIDE

@@ -11,8 +11,8 @@ from pytest_gpucheck.device.simulator.ptx.lowering.conversions import (
     unpack,
     widened,
 )
-from pytest_gpucheck.device.simulator.ptx.lowering.forms import Form, Rule, bits_of, width_of
-from pytest_gpucheck.device.simulator.ptx.lowering.functions import Lowering
+from pytest_gpucheck.device.simulator.ptx.lowering.forms import Form, bits_of, width_of
+from pytest_gpucheck.device.simulator.ptx.lowering.functions import Lowering, Rule
 from pytest_gpucheck.device.simulator.ptx.lowering.integers import as_bits, as_number
 from pytest_gpucheck.device.simulator.ptx.reading import Unsupported
 

@@ -1,17 +1,12 @@
-"""An opcode taken apart, and the rules that say which forms a function lowers."""
+"""An opcode taken apart."""
 
 from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
 
 from pytest_gpucheck.device.simulator.ptx.interface import Flag, Rounding, Width
-
-if TYPE_CHECKING:
-    from pytest_gpucheck.device.simulator.ptx.lowering.functions import Lowering
 
 _TYPE = re.compile(r"[usb](4|8|16|32|64)|f32|f64|tf32|(b?f16|e4m3|e5m2)(x2)?|pred")
 _ROUNDINGS = {"rz": Rounding.ZERO, "rm": Rounding.DOWN, "rp": Rounding.UP, "rna": Rounding.AWAY}
@@ -47,22 +42,6 @@ class Form:
     @property
     def rounding_flags(self) -> int:
         return Flag.ROUNDED if self.rounding else 0
-
-
-class Rule(NamedTuple):
-    """A form with any other modifier or first type is unknown, so that none is silently ignored."""
-
-    ops: str  # With spaces between them.
-    lower: Callable[[Lowering, Form, list[str]], None]
-    words: str = ""  # A regular expression for one modifier.
-    types: str = ".*"
-
-    def covers(self, form: Form) -> bool:
-        return (
-            form.op in self.ops.split()
-            and all(re.fullmatch(self.words, word) for word in form.words)
-            and bool(re.fullmatch(self.types, "".join(form.types[:1])))
-        )
 
 
 @functools.cache

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from pytest_gpucheck.device.simulator.ptx.interface import Flag, Op, Source, Space, Special, Width
@@ -15,7 +15,7 @@ from pytest_gpucheck.device.simulator.ptx.lowering.code import (
     Statement,
     window_of,
 )
-from pytest_gpucheck.device.simulator.ptx.lowering.forms import Form, Rule, bits_of, width_of
+from pytest_gpucheck.device.simulator.ptx.lowering.forms import Form, bits_of, width_of
 from pytest_gpucheck.device.simulator.ptx.reading import (
     Function,
     Text,
@@ -85,6 +85,22 @@ class Frame:
                 del self.names[name]
             else:
                 self.names[name] = meaning
+
+
+class Rule(NamedTuple):
+    """A form with any other modifier or first type is unknown, so that none is silently ignored."""
+
+    ops: str  # With spaces between them.
+    lower: Callable[[Lowering, Form, list[str]], None]
+    words: str = ""  # A regular expression for one modifier.
+    types: str = ".*"
+
+    def covers(self, form: Form) -> bool:
+        return (
+            form.op in self.ops.split()
+            and all(re.fullmatch(self.words, word) for word in form.words)
+            and bool(re.fullmatch(self.types, "".join(form.types[:1])))
+        )
 
 
 class Lowering:

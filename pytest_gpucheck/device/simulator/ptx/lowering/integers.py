@@ -8,12 +8,11 @@ from pytest_gpucheck.device.simulator.ptx.lowering.conversions import clamped, p
 from pytest_gpucheck.device.simulator.ptx.lowering.forms import (
     INTEGER,
     Form,
-    Rule,
     bits_of,
     members,
     width_of,
 )
-from pytest_gpucheck.device.simulator.ptx.lowering.functions import Lowering
+from pytest_gpucheck.device.simulator.ptx.lowering.functions import Lowering, Rule
 from pytest_gpucheck.device.simulator.ptx.reading import Unsupported, number
 
 NARROW, WIDE, PREDICATE = Width.NARROW, Width.WIDE, Width.PREDICATE

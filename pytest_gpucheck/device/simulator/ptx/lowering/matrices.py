@@ -16,8 +16,8 @@ from pytest_gpucheck.device.simulator.ptx.interface import (
 )
 from pytest_gpucheck.device.simulator.ptx.lowering.code import ZERO, Register
 from pytest_gpucheck.device.simulator.ptx.lowering.conversions import narrowed, pack, unpack, widened
-from pytest_gpucheck.device.simulator.ptx.lowering.forms import Form, Rule, bits_of, members, width_of
-from pytest_gpucheck.device.simulator.ptx.lowering.functions import Lowering
+from pytest_gpucheck.device.simulator.ptx.lowering.forms import Form, bits_of, members, width_of
+from pytest_gpucheck.device.simulator.ptx.lowering.functions import Lowering, Rule
 from pytest_gpucheck.device.simulator.ptx.lowering.transfers import Address, address_in, load, store
 from pytest_gpucheck.device.simulator.ptx.reading import Unsupported
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from pytest_gpucheck.device.simulator.ptx.interface import Flag, Op, Source, Space, Width
 from pytest_gpucheck.device.simulator.ptx.lowering.code import ZERO, Register, generic_base
 from pytest_gpucheck.device.simulator.ptx.lowering.conversions import pack, unpack
-from pytest_gpucheck.device.simulator.ptx.lowering.forms import Form, Rule, bits_of, members, width_of
-from pytest_gpucheck.device.simulator.ptx.lowering.functions import Lowering, Symbol
+from pytest_gpucheck.device.simulator.ptx.lowering.forms import Form, bits_of, members, width_of
+from pytest_gpucheck.device.simulator.ptx.lowering.functions import Lowering, Rule, Symbol
 from pytest_gpucheck.device.simulator.ptx.lowering.integers import as_bits, as_number
 from pytest_gpucheck.device.simulator.ptx.reading import Unsupported, number
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from pytest_gpucheck.device.simulator.ptx.interface import Exchange, Flag, Op, Width
 from pytest_gpucheck.device.simulator.ptx.lowering.code import ZERO, Register
 from pytest_gpucheck.device.simulator.ptx.lowering.conversions import unpack
-from pytest_gpucheck.device.simulator.ptx.lowering.forms import Form, Rule
-from pytest_gpucheck.device.simulator.ptx.lowering.functions import Lowering
+from pytest_gpucheck.device.simulator.ptx.lowering.forms import Form
+from pytest_gpucheck.device.simulator.ptx.lowering.functions import Lowering, Rule
 
 NARROW, PREDICATE = Width.NARROW, Width.PREDICATE
 

@@ -2,11 +2,11 @@
 
 namespace ptx {
 
-Addresses::Addresses(const Launch& launch, Findings& findings) : launch_(launch), findings_(findings) {
+Addresses::Addresses(const Launch& launch, Findings& findings, Room& room) : launch_(launch), findings_(findings), room_(room) {
   for (i64 number = 0; number < launch.variable_count; number++) {
     const auto [space, address, size] = launch.variables[number];
     if (Space(space) != Space::GLOBAL && Space(space) != Space::CONST) continue;
-    regions_.push_back({.space = Space(space), .start = address, .size = size, .data = (u8*)address, .variable = number});
+    regions_.push_back({.space = Space(space), .start = address, .size = size, .data = (u8*)address, .variable = number, .room = &room});
     by_start_[address] = &regions_.back();
   }
 }
@@ -18,7 +18,7 @@ Region* Addresses::region_at(u64 address) {
   Allocation found;
   if (!launch_.find(address, &found)) return nullptr;
   regions_.push_back({.space = Space::GLOBAL, .start = found.start, .size = found.size, .data = (u8*)found.start,
-                      .device = found.device, .element = Element(found.element)});
+                      .device = found.device, .element = Element(found.element), .room = &room_});
   if (any_write_) expect_write(regions_.back());
   return latest_ = by_start_[found.start] = &regions_.back();
 }
@@ -150,11 +150,10 @@ std::span<const u8> Addresses::peek(const Step& step, int lane, u64 address) {
   return {region.data + thread * region.size + (address - pointer.low), bytes};
 }
 
-std::deque<Region>& Addresses::finish() {
+void Addresses::finish() {
   // A pointer that never touched the allocation at its address was the end of the one before.
   for (const Pointer& pointer : pointers_)
     if (pointer.was_used) findings_.confirm(pointer.underflow);
-  return regions_;
 }
 
 }  // namespace ptx

@@ -1,7 +1,5 @@
 // Turns the addresses of a warp into host memory, and judges their bounds on the way.
 #pragma once
-#include <deque>
-
 #include "findings.h"
 
 namespace ptx {
@@ -47,7 +45,7 @@ struct Request {
 
 class Addresses {
  public:
-  Addresses(const Launch& launch, Findings& findings);
+  Addresses(const Launch& launch, Findings& findings, Room& room);
 
   // The origin of a value that may be a pointer.
   u32 origin_of(u64 value, i64 parameter = -1);
@@ -101,7 +99,8 @@ class Addresses {
   // For what reads on a kernel's behalf, and judges nothing: the bytes from `address` to its region's end.
   std::span<const u8> peek(const Step& step, int lane, u64 address);
 
-  std::deque<Region>& finish();
+  std::deque<Region>& regions() { return regions_; }
+  void finish();
 
  private:
   // Fills in the generic addresses, and returns the lanes that continue the one before.
@@ -112,6 +111,7 @@ class Addresses {
 
   const Launch& launch_;
   Findings& findings_;
+  Room& room_;
   bool any_write_ = false;
   std::deque<Region> regions_;
   std::map<u64, Region*> by_start_;

@@ -175,29 +175,24 @@ Status Machine::run(i64 steps) {
 }
 
 const std::vector<i64>& Machine::finish() {
-  auto& regions = addresses_.finish();
+  addresses_.finish();
   const std::vector<Finding> findings = findings_.confirmed();
-  report_ = {step_.pc, findings_.is_incomplete, i64(findings.size())};
+  report_ = {step_.pc, findings_.is_incomplete, 0, i64(findings.size())};
   report_.insert(report_.end(), (const i64*)findings.data(), (const i64*)(findings.data() + findings.size()));
-  for (Region& region : regions) {
-    bool is_exact = true;
-    auto bounds_of = [&](const ByteSet& bytes) {
-      std::vector<u64> found;
-      u64 count = 0;
-      bytes.each_run([&](u64 start, u64 end) {
-        if (++count > kMostRuns) found.resize(1), is_exact = false;
-        else found.push_back(region.start + start);
-        found.push_back(region.start + end);
-      });
-      return found;
-    };
-    const std::vector<u64> bounds[] = {bounds_of(region.read), bounds_of(region.written), bounds_of(region.updated)};
-    if (region.variable >= 0 || bounds[0].size() + bounds[1].size() + bounds[2].size() == 0) continue;
+  for (Region& region : addresses_.regions()) {
+    ByteSet* sets[] = {&region.read, &region.written, &region.updated};
+    if (region.variable >= 0 || std::ranges::none_of(sets, &ByteSet::size)) continue;
     transfers_.finish(region);
-    report_.insert(report_.end(), {i64(region.start), i64(region.size), region.device, region.non_finite_read, region.non_finite_written, is_exact});
-    for (const auto& each : bounds) report_.push_back(each.size());
-    for (const auto& each : bounds) report_.insert(report_.end(), each.begin(), each.end());
+    report_.insert(report_.end(), {i64(region.start), i64(region.size), region.device, region.non_finite_read, region.non_finite_written});
+    for (ByteSet* bytes : sets) {
+      u64 count = 0, low = ~0ull, high = 0;
+      bytes->each_run([&](u64 start, u64 end) { count++, low = std::min(low, start), high = end; });
+      auto add = [&](u64 start, u64 end) { report_.push_back(region.start + start), report_.push_back(region.start + end); };
+      report_.insert(report_.end(), {count <= kMostRuns, count <= kMostRuns ? i64(count) : 1});
+      count <= kMostRuns ? bytes->each_run(add) : add(low, high);
+    }
   }
+  report_[2] = room_.peak;
   return report_;
 }
 

@@ -76,7 +76,7 @@ struct Launch {
   const Shadow* shadow;  // Or null.
   const char* title;
   i64 variable_count, view_count, written_count;
-  i64 grid[3], block[3], shared_bytes, device, is_triton, finds_races, budget;
+  i64 grid[3], block[3], shared_bytes, device, is_triton, finds_races, budget, free_room;
 };
 
 }  // namespace ptx

@@ -47,9 +47,10 @@ class Machine {
   const int threads_ = launch_.block[0] * launch_.block[1] * launch_.block[2];
   const u64 block_count_ = launch_.grid[0] * launch_.grid[1] * launch_.grid[2];
   Findings findings_;
-  Addresses addresses_{launch_, findings_};
-  Order order_{launch_, findings_, threads_};
-  Transfers transfers_{launch_, addresses_, findings_, order_};
+  Room room_;  // Of what is noted about global memory.
+  Addresses addresses_{launch_, findings_, room_};
+  Order order_{launch_, findings_, threads_, room_};
+  Transfers transfers_{launch_, addresses_, findings_, order_, room_};
 
   std::vector<u64> initial_values_;  // For each of the program's Initials that all threads share.
   std::unique_ptr<Block> block_, spare_;

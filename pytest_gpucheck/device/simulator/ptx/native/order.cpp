@@ -22,7 +22,7 @@ u32 Order::tick() {
 void Order::begin_block(Block& block) {
   block.ordered = tick();
   block.fenced = 0, block.has_acquired = false;
-  block.stamps.contexts.resize(1);
+  block.stamps.contexts.open.resize(1);
   block.stamps.first_alive = 1, block.stamps.last_change = 0, block.stamps.has_copies = false;
 }
 
@@ -63,7 +63,7 @@ void Order::sync(Warp& warp, u32 lanes) {
 // The stamp of the block's first thread, or 0 when there are none left.
 u32 Order::add(Stamps& stamps, const Step& step, Kind kind, u32 writers) {
   if ((stamps.contexts.size() + 1) << thread_bits_ >> 32) return findings_.is_incomplete = true, 0;
-  stamps.contexts.push_back(Context{now_, step.block->number, u32(step.pc), kind, writers});
+  stamps.contexts.open.push_back(Context{now_, step.block->number, u32(step.pc), kind, writers});
   const u32 stamp = (stamps.contexts.size() - 1) << thread_bits_;
   if (kind != Kind::READ) stamps.last_change = stamp;
   return stamp;
@@ -87,14 +87,14 @@ void Order::begin_copy(const Step& step) {
 void Order::wait_for_copies(const Step& step) {
   std::erase_if(step.warp->copies, [&](const Warp::Copy& copy) {
     if (!(copy.lanes & step.lanes) || copy.group + step.in->number >= step.warp->groups[first_of(copy.lanes & step.lanes)]) return false;
-    Context& context = step.block->stamps.contexts[copy.context];
+    Context& context = step.block->stamps.contexts.open[copy.context];
     context.kind = Kind::WRITE, context.time = now_;
     return true;
   });
 }
 
 inline bool Order::precedes(const Use& use, u32 earlier) const {
-  const Context& context = context_of(use, earlier);
+  const Context context = context_of(use, earlier);
   const Block& block = *use.step.block;
   if (context.block != block.number) {
     const u32 published = context.block < published_.size() ? published_[context.block] : 0;
@@ -113,7 +113,7 @@ inline bool Order::precedes(const Use& use, u32 earlier) const {
 }
 
 [[gnu::noinline]] u16 Order::race(const Use& use, u32 earlier) {
-  const Context& context = context_of(use, earlier);
+  const Context context = context_of(use, earlier);
   const Place& place = use.place;
   const u64 address = place.region->start + place.offset + (use.lane - place.lane) * use.size;
   Finding finding = Findings::about(Cause::RACE, use.step, use.lane, use.kind, place.region, address, use.size);
@@ -137,7 +137,7 @@ u32 Order::twin_of(const Use& use, u32 last) {
 }
 
 // A plain write takes the first plane, and makes what came before it needless.
-inline void Order::overwrite(Use& use, History::Page& page, u64 cell, bool changes) {
+inline void Order::overwrite(Use& use, StampPage& page, u64 cell, bool changes) {
   u32* slots = page.cells.data() + cell;
   const u64 apart = page.plane_size();
   if (const u32 last = slots[0]; last && is_plain_write(context_of(use, last).kind)) {
@@ -163,7 +163,7 @@ inline void Order::overwrite(Use& use, History::Page& page, u64 cell, bool chang
 
 // Reads and atomics gather beside the last plain write. Two of a kind are enough: a later access that follows
 // one of them because it is of the same warp cannot follow the other for that reason.
-inline u16 Order::join(Use& use, History::Page& page, u64 cell) {
+inline u16 Order::join(Use& use, StampPage& page, u64 cell) {
   const u64 apart = page.plane_size();
   int superseded = -1, alike = -1, alikes = 0, empty = -1;
   u16 doubt = 0;
@@ -173,13 +173,13 @@ inline u16 Order::join(Use& use, History::Page& page, u64 cell) {
       empty = empty < 0 ? plane : empty;
       continue;
     }
-    const Context& context = context_of(use, stamp);
+    const Context context = context_of(use, stamp);
     const bool is_ordered = precedes(use, stamp);
     if (!is_ordered && !may_overlap(context.kind, use.kind)) doubt = race(use, stamp);
     if (context.kind == use.kind) alike = plane, alikes++, superseded = is_ordered ? plane : superseded;
   }
   int plane = superseded >= 0 ? superseded : alikes >= 2 ? alike : empty;
-  if (plane < 0 && page.planes < History::kMostPlanes) page.add_plane();
+  if (plane < 0 && page.planes < int(StampPage::kLayers)) page.add_plane();
   if (plane < 0) plane = page.planes - 1;
   page.cells[cell + plane * apart] = use.stamp;
   return doubt;
@@ -199,10 +199,11 @@ bool Order::note(const Step& step, const Place& place, u32 size, Kind kind, cons
   Use use{step, place, stamps, kind, size};
   bool any_doubt = false;
   for (u32 done = 0, bytes; done < place.bytes; done += bytes) {
-    const u64 at = (place.offset + done) % History::kPage;
-    History::Page& page = place.region->history.page_at(place.offset + done);
+    const History::Part part = place.region->history.part_of(place.offset + done, place.bytes - done);
+    StampPage& page = part.page;
+    const u64 at = part.at;
     page.refine(needed);
-    bytes = std::min<u64>(place.bytes - done, History::kPage - at);
+    bytes = part.bytes;
     const u32 shift = page.shift, count = bytes >> shift;
     auto stamp_at = [=](u32 i) { return first + ((done + (i << shift)) >> lane_shift); };
     if (only_reads && page.planes == 1) page.add_plane();

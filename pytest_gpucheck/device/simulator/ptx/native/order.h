@@ -7,8 +7,11 @@ namespace ptx {
 // Releases and acquires count for a whole block and for any address. That can hide a race, but never invents one.
 class Order {
  public:
-  Order(const Launch& launch, Findings& findings, int threads)
-      : is_triton_(launch.is_triton), thread_bits_(std::bit_width(unsigned(std::max(threads, 32) - 1))), findings_(findings) {}
+  Order(const Launch& launch, Findings& findings, int threads, Room& room)
+      : is_triton_(launch.is_triton),
+        thread_bits_(std::bit_width(unsigned(std::max(threads, 32) - 1))),
+        findings_(findings),
+        global_{Contexts(&room)} {}
 
   void begin_block(Block& block);
   void begin_turn();
@@ -18,6 +21,7 @@ class Order {
   void acquire(Block& block);
   void sync(Warp& warp, u32 lanes);
 
+  void pack() { global_.contexts.pack(); }
   void begin_store() { together_in_ = nullptr; }
 
   // Judges an access against earlier ones, and remembers it. A write gives the bytes that it is about to store.
@@ -41,13 +45,13 @@ class Order {
   u32 tick();
   u32 add(Stamps& stamps, const Step& step, Kind kind, u32 writers);
   u32 stamp_of(Stamps& stamps, const Step& step, Kind kind);
-  const Context& context_of(const Use& use, u32 stamp) const { return use.stamps.contexts[stamp >> thread_bits_]; }
+  Context context_of(const Use& use, u32 stamp) const { return use.stamps.contexts[stamp >> thread_bits_]; }
   u32 thread_of(u32 stamp) const { return stamp & ((1u << thread_bits_) - 1); }
   bool precedes(const Use& use, u32 earlier) const;
   u16 race(const Use& use, u32 earlier);
   u32 twin_of(const Use& use, u32 last);
-  void overwrite(Use& use, History::Page& page, u64 cell, bool changes);
-  u16 join(Use& use, History::Page& page, u64 cell);
+  void overwrite(Use& use, StampPage& page, u64 cell, bool changes);
+  u16 join(Use& use, StampPage& page, u64 cell);
 
   const bool is_triton_;
   const int thread_bits_;

@@ -1,5 +1,7 @@
 // The state of a running block and its warps, and the instruction that some lanes are at.
 #pragma once
+#include <memory>
+
 #include "program.h"
 #include "shadows.h"
 
@@ -20,13 +22,14 @@ struct Region {
   i64 variable = -1, device = -1;
   Element element = Element::OTHER;
   bool may_be_written = false, finds_races = false;
-  History history = {};
+  Memory* room = std::pmr::new_delete_resource();
+  History history{room};
 
   std::vector<u8> own_data = {};
   std::vector<u16> doubts = {};  // Of a shared or local variable's bytes. Empty while there are none.
 
-  ByteSet read = {}, written = {}, updated = {};  // Of global memory; the last by atomics.
-  u8* mask = nullptr;                             // Of its undefined bytes.
+  ByteSet read{room}, written{room}, updated{room};  // Of global memory; the last by atomics.
+  u8* mask = nullptr;                                // Of its undefined bytes.
   bool asked_for_mask = false;
   u16 undefined = 0, carries = 0;  // The doubt about its undefined bytes, and one that was stored in it.
   u32 non_finite_read = 0, non_finite_written = 0;
@@ -34,20 +37,12 @@ struct Region {
   bool holds(u64 address, u64 bytes) const { return address - start < size && address - start + bytes <= size; }
 };
 
-// What the accesses of one instruction share, between two things that order a block's threads.
-struct Context {
-  u32 time, block;
-  u32 pc : 28;
-  Kind kind : 4;
-  u32 writers;  // The lanes of the warp that wrote one value together, if any did.
-};
-
 // A stamp names one access in 32 bits: its Context, then its thread. 0 is none.
 struct Stamps {
   struct Recent {
     u32 time, site, stamp;
   };
-  std::vector<Context> contexts{1};
+  Contexts contexts{std::pmr::new_delete_resource()};
   std::array<Recent, 256> recent{};
   u32 first_of_turn = 0;  // All from this one on are the running block's.
   u32 first_alive = 1;    // Those before it precede every access that is still to come.
@@ -75,7 +70,7 @@ struct Warp {
 
   bool has_doubts = false;
   std::vector<u32> doubtful;  // For each row, the lanes for which `doubts` holds one.
-  Sparse<std::array<Doubt, 32>> doubts;
+  std::vector<std::array<Doubt, 32>> doubts;  // Empty until there is one.
 
   u32 ready() const { return alive & ~at_barrier & ~at_collective; }
   u32 doubtful_lanes(Operand operand) const { return has_doubts ? doubtful[operand.row()] : 0; }
@@ -84,6 +79,7 @@ struct Warp {
   void set_doubt(Operand operand, int lane, Doubt doubt) {
     if (!doubt.id || !doubt.bytes) return;
     has_doubts = true;
+    doubts.resize(doubtful.size());
     doubtful[operand.row()] |= 1u << lane;
     doubts[operand.row()][lane] = doubt;
   }

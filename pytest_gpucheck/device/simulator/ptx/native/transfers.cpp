@@ -7,6 +7,7 @@
 namespace ptx {
 namespace {
 
+constexpr i64 kRoomPerByte = 3;
 constexpr u8 kDefined = 0xff, kCarried = 1;  // In a mask of undefined bytes.
 
 template <class F>
@@ -103,6 +104,25 @@ u32 non_finite_in(const u8* data, u32 bytes, Element element) {
 
 }  // namespace
 
+template <class Visit>
+[[gnu::always_inline]] inline void Transfers::each_place(const Step& step, const Request& request, Visit visit) {
+  runs += addresses_.each_place(step, request, visit);
+  if (room_.bytes > room_allowed_) [[unlikely]] make_room();
+}
+
+// Dense accesses never get as far as packing, which takes time.
+void Transfers::make_room() {
+  i64 touched = 0;
+  for (const Region& region : addresses_.regions()) touched += std::max({region.read.size(), region.written.size(), region.updated.size()});
+  auto allowed = [&] { return launch_.free_room + std::max(kRoomPerByte * touched, room_when_packed_); };
+  if (room_.bytes > allowed()) {
+    for (Region& region : addresses_.regions()) region.history.pack(), region.read.pack(), region.written.pack(), region.updated.pack();
+    order_.pack();
+    room_when_packed_ = room_.bytes;
+  }
+  room_allowed_ = allowed();
+}
+
 // The variable that all lanes stay within, if there is nothing else to judge or to note about it.
 Region* Transfers::plain_variable(const Step& step, const Request& request, u32* offsets) {
   if (!request.in_window || step.warp->doubtful_lanes(step[request.operand])) return nullptr;
@@ -192,7 +212,7 @@ void Transfers::read(const Step& step, const Request& request) {
   Request judged = request;
   const u32 between = addresses_.between_equals(step, request), size = request.size;
   judged.lanes &= ~between;
-  runs += addresses_.each_place(step, judged, [&](const Place& place) { read(step, judged, place, place.lane * size); });
+  each_place(step, judged, [&](const Place& place) { read(step, judged, place, place.lane * size); });
   each_lane_of_size(between, size, [&](int lane, auto bytes) {
     const int last = lane + std::countr_one(between >> lane);
     memcpy(stage_ + lane * bytes, stage_ + last * bytes, bytes);
@@ -247,7 +267,7 @@ void Transfers::write(const Step& step, const Request& request) {
     return each_lane_of_size(request.lanes, request.size, [&](int lane, auto size) { memcpy(data + offsets[lane], stage_ + lane * size, size); });
   }
   order_.begin_store();
-  runs += addresses_.each_place(step, request, [&](const Place& place) { write(step, request, place); });
+  each_place(step, request, [&](const Place& place) { write(step, request, place); });
 }
 
 // Seeing the same as last time, the warp may be spinning.
@@ -304,7 +324,7 @@ void Transfers::atomic(const Step& step, const Computation& computation) {
   Row old = {}, updated;
   Doubt old_doubts[32];
   has_doubts_ = false;
-  runs += addresses_.each_place(step, request, [&](const Place& place) {
+  each_place(step, request, [&](const Place& place) {
     const int end = place.lane + std::max(place.bytes / size, 1u);
     if (place.region && place.region->space == Space::GLOBAL && !place.region->may_be_written) addresses_.expect_write(*place.region);
     read(step, request, place, place.lane * size);

@@ -6,8 +6,8 @@ namespace ptx {
 
 class Transfers {
  public:
-  Transfers(const Launch& launch, Addresses& addresses, Findings& findings, Order& order)
-      : launch_(launch), addresses_(addresses), findings_(findings), order_(order) {}
+  Transfers(const Launch& launch, Addresses& addresses, Findings& findings, Order& order, Room& room)
+      : launch_(launch), addresses_(addresses), findings_(findings), order_(order), room_(room) {}
 
   void load(const Step& step);
   void store(const Step& step);
@@ -24,6 +24,9 @@ class Transfers {
  private:
   static constexpr int kStage = 32 * 32;
 
+  template <class Visit>
+  void each_place(const Step& step, const Request& request, Visit visit);
+  void make_room();
   Region* plain_variable(const Step& step, const Request& request, u32* offsets);
   void read(const Step& step, const Request& request);
   void read(const Step& step, const Request& request, const Place& place, u32 at);
@@ -40,6 +43,8 @@ class Transfers {
   Addresses& addresses_;
   Findings& findings_;
   Order& order_;
+  Room& room_;
+  i64 room_when_packed_ = 0, room_allowed_ = 0;
   alignas(64) u8 stage_[kStage] = {};
   alignas(64) u16 doubts_[kStage];  // Of the stage's bytes, if `has_doubts_`.
   bool has_doubts_ = false;
