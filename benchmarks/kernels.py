@@ -3,7 +3,7 @@
 python benchmarks/kernels.py [--rounds N] [--memory]
 
 With --memory, it shows instead the shadow memory of a launch, by the engine's own count, and by how much the
-process's peak rises. The ratio is the shadow beyond the 4 MiB that any launch may take, for each byte touched.
+process's peak rises. The ratio is the shadow beyond the 4 MiB that any launch may take, per byte touched.
 """
 
 from __future__ import annotations
