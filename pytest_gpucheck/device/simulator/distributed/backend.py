@@ -104,6 +104,10 @@ class ProcessGroupNCCL(c10d.ProcessGroupGloo):  # type: ignore[misc,name-defined
             self._lanes[key] = Lane(device, -1 if self.options.is_high_priority_stream else 0)
         return self._lanes[key]
 
+    def clear_shelves(self) -> None:
+        for lane in list(self._lanes.values()):
+            lane.shelves.clear()
+
     def used_devices(self) -> set[int]:
         return {index for index, _ in self._lanes}
 
@@ -122,6 +126,7 @@ class ProcessGroupNCCL(c10d.ProcessGroupGloo):  # type: ignore[misc,name-defined
 
     def abort(self) -> None:
         self.transport.close()
+        self.clear_shelves()
         for lane in list(self._lanes.values()):
             lane.cancel("NCCL communicator was aborted.")
 

@@ -52,6 +52,7 @@ def _describe(call: Call, backend: ProcessGroupNCCL) -> tuple[Issued, ...]:
 def _on_nccl(call: Call, backend: ProcessGroupNCCL) -> Work:
     __tracebackhide__ = True
     refusals.check_for_nccl(call.name, call.tensors, call.device, backend)
+    backend.clear_shelves()
     function, arguments = collectives.BY_OPERATOR[call.name], call.arguments
     peer, is_async = arguments.get("dst", arguments.get("src")), arguments.get("async_op", True)
     lane, current = backend.lane(call.device, peer), cuda.current_stream(call.device)

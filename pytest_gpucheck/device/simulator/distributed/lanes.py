@@ -42,6 +42,7 @@ class Lane:
         self.stream = cuda.Stream(device, priority)
         self._pending: deque[Transfer] = deque()
         self._lock = threading.RLock()
+        self.shelves: list[object] = []  # The stashes of works that nobody has waited for.
         _lanes.add(self)
 
     def follow_caller(self) -> None:
@@ -168,9 +169,13 @@ class Work(c10d.Work):  # type: ignore[misc,name-defined]
         return future
 
     def __del__(self) -> None:
-        """Where nobody waits, NCCL's watchdog keeps the tensors until the collective is done."""
+        """Where nobody waits, NCCL's watchdog keeps the tensors, and the group's next call frees them."""
         with contextlib.suppress(Exception):  # As the interpreter exits.
-            keep_for(self._stream, self._stash)
+            if self._stash:
+                keep_for(self._stream, self._stash)
+                shelf = C.Future([])  # Like NCCL's, it is native, so a search for leaks blames nobody.
+                shelf.set_result(self._stash)
+                self._lane.shelves.append(shelf)
 
 
 def keep_for(stream: Any, tensors: Sequence[Tensor]) -> None:

@@ -1,5 +1,6 @@
 """These also run on torch's own ProcessGroupNCCL, over the stand-in runtime. Model-labelled."""
 
+import gc
 import time
 
 import pytest
@@ -89,3 +90,19 @@ def test_ok_dtypes_that_nccl_lacks():
 def test_ok_bound_group_refuses_another_device():
     with pytest.raises(dist.DistBackendError, match="not on device passed to init_process_group"):
         dist.all_reduce(ones(device="cuda:1"))
+
+
+def test_ok_work_that_nobody_waits_for_keeps_its_memory():
+    """Until the group's next call. DDP waits only for futures, so its last bucket outlives it."""
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    dist.all_reduce(torch.ones(2, device="cuda"), async_op=True).wait()
+    assert torch.cuda.memory_allocated() == before
+    dist.all_reduce(torch.ones(2, device="cuda"), async_op=True).get_future().wait()
+    assert torch.cuda.memory_allocated() == before + 512
+    for _ in range(3000):
+        dist.barrier(device_ids=[0])
+        if torch.cuda.memory_allocated() == before:
+            break
+        time.sleep(0.02)  # NCCL's watchdog must first see that it is done.
+    assert torch.cuda.memory_allocated() == before
