@@ -208,12 +208,13 @@ def _without_autocast(kernel: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def install() -> None:
-    for name, kernel in {
+    kernels: dict[str, Callable[..., Any]] = {
         "_flash_attention_forward": _flash_forward,
         "_flash_attention_backward": _flash_backward,
         "_scaled_dot_product_flash_attention": _heads_first_forward,
         "_scaled_dot_product_flash_attention_backward": _heads_first_backward,
         "_efficient_attention_forward": _efficient_forward,
         "_efficient_attention_backward": _efficient_backward,
-    }.items():
+    }
+    for name, kernel in kernels.items():
         override(f"aten::{name}", _without_autocast(kernel))
