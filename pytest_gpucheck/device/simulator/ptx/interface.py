@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import platform
 import re
 from enum import IntEnum
 from pathlib import Path
@@ -37,6 +38,7 @@ class Flag(IntEnum):
     TRANSPOSED = 1 << 9
     SATURATES = 1 << 10
     ALIGNED = 1 << 11
+    COMPARES = 1 << 12  # A compare-and-swap.
 
 
 class Width(IntEnum):
@@ -138,6 +140,8 @@ def _header() -> str:
 
 def vector_flags() -> list[str]:
     """They are part of the build's key, so machines that share a cache each get a build that they can run."""
+    if platform.machine() != "x86_64":  # An emulator shows the host's features.
+        return []
     with Path("/proc/cpuinfo").open(encoding="utf-8") as lines:
         features = set(next((line for line in lines if re.match(r"flags\s*:", line)), "").split())
     if features.issuperset(_AVX512):

@@ -17,6 +17,7 @@ from pytest_gpucheck.device.simulator.ptx.interface import Source, Space
 from pytest_gpucheck.device.simulator.ptx.lowering import lower
 from pytest_gpucheck.device.simulator.ptx.lowering.code import window_of
 from pytest_gpucheck.device.simulator.ptx.lowering.encoding import encode
+from pytest_gpucheck.device.simulator.ptx.lowering.functions import RESERVED
 from pytest_gpucheck.device.simulator.ptx.lowering.origins import follow_pointers
 from pytest_gpucheck.device.simulator.ptx.reading import Variable
 
@@ -85,7 +86,9 @@ class Kernel:
             self.variables += [
                 one for one in dict.fromkeys(module.named_by(variable)) if one not in self.variables
             ]
-        self.shared_bytes = sum(one.size for one in self.variables if one.space is Space.SHARED)
+        self.shared_bytes = sum(
+            one.size for one in self.variables if one.space is Space.SHARED and one is not RESERVED
+        )
         limit = re.search(r"\.(?:max|req)ntid\s+([\d,\s]+)", function.directives)
         self.max_threads = math.prod(map(int, re.findall(r"\d+", limit[1]))) if limit else 1024
         self.has_nan_constant = any(
@@ -119,7 +122,7 @@ class Kernel:
             for number, variable in enumerate(self.variables):
                 is_global = variable.space in (Space.GLOBAL, Space.CONST)
                 address = self.module.address_of(variable, device) if is_global else window_of(number)
-                rows.extend((variable.space, address, variable.size))
+                rows.extend((variable.space, address, variable.size, variable is RESERVED))
             self._tables[device] = rows.tobytes()
         return self._tables[device]
 

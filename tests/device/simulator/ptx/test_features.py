@@ -175,3 +175,14 @@ def test_unknown_instruction_matters_only_if_reached(module):
     outcome = launch(module, "unknown", 1, 1, zeros(1), 1)
     assert outcome.status is Status.UNSUPPORTED
     assert module.kernel("unknown").text_at(outcome.pc).startswith("fns.b32")
+
+
+def test_tile_of_several_warps(module):
+    run_clean(module, "large_tiles", 2, 128, out := aligned(np.zeros(256, np.int32)))
+    assert out.tolist() == 2 * np.arange(128).reshape(2, 64).sum(1).repeat(64).tolist()
+
+
+def test_swap_of_the_last_word_is_judged_by_the_bytes_that_it_changes(module):
+    run_clean(module, "byte_counts", 1, 64, counts := aligned(np.zeros(7, np.uint8)), 7)
+    assert counts.tolist() == [10, 9, 9, 9, 9, 9, 9]
+    assert {one.rule for one in launch(module, "byte_counts", 1, 64, counts, 8).hazards} == {"out-of-bounds"}

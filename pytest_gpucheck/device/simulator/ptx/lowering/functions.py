@@ -32,7 +32,7 @@ _DECLARATION = re.compile(r"\.reg\s*\.(\w+)\s+([^.]*)")
 _SPECIALS = {"%" + re.sub(r"_([xyz])$", r".\1", special.name.lower()): special for special in Special}
 _CONSTANTS = {"WARP_SZ": 32, "%smid": 0, "%nsmid": 1, "%nwarpid": 32, "%gridid": 0}
 _CLOCKS = ("%clock", "%clock64", "%globaltimer")
-_DYNAMIC_SHARED = "dynamic shared memory"
+RESERVED = Variable(Space.SHARED, "", 288)  # Where cooperative groups let the warps of a large tile meet.
 _DEEPEST_RECURSION, _MOST_INSTRUCTIONS = 32, 50_000  # Beyond either, a recursive call is unsupported.
 
 Lines = tuple[tuple[int, int], ...]
@@ -158,13 +158,17 @@ class Lowering:
         """Calls at one depth take turns, so they can share their variables."""
         return self._variables.setdefault((space, name, size, depth), Variable(space, name, size))
 
+    def _shared(self, found: Variable) -> Variable:
+        """All arrays of no size are the block's dynamic shared memory, which takes the first one's name."""
+        return self._variables.setdefault((found.name, found.size) if found.size else (), found)
+
     # Operands
 
     def symbol(self, name: str) -> Symbol | None:
         meaning = self.frame.names.get(name)
         if meaning is not None or (variable := self.text.variables.get(name)) is None:
             return meaning if isinstance(meaning, Symbol) else None
-        return Symbol(variable if variable.size else self.variable(Space.SHARED, _DYNAMIC_SHARED, 0))
+        return Symbol(variable if variable.size else self._shared(variable))
 
     def address_of(self, symbol: Symbol, width: Width = Width.WIDE) -> Register:
         """In its own space."""
@@ -209,6 +213,8 @@ class Lowering:
         if text in ("%envreg1", "%envreg2"):  # Where cooperative groups count the blocks that have arrived.
             workspace = self.address_of(Symbol(self.variable(Space.GLOBAL, "the grid's barrier", 8)))
             return code.compute("high.b64" if text[-1] == "1" else "low.b64", Width.NARROW, workspace)
+        if text == "%reserved_smem_offset_1":
+            return self.address_of(Symbol(RESERVED), width)
         if text in self.text.functions:
             return code.constant(self.text.functions[text].address, width)
         name, _, offset = text.partition("+")
@@ -293,9 +299,7 @@ class Lowering:
         elif not text.startswith(".callprototype"):
             for found in variables_in(text):
                 if found.space is Space.SHARED:
-                    variable = self.variable(
-                        found.space, found.name if found.size else _DYNAMIC_SHARED, found.size
-                    )
+                    variable = self._shared(found)
                 elif found.space in (Space.LOCAL, Space.PARAM):
                     variable = self.variable(Space.LOCAL, found.name, found.size, frame.depth)
                 else:

@@ -125,6 +125,7 @@ def _atomic(to: Lowering, form: Form, operands: list[str]) -> None:
     # CUDA's own atomics name no order, yet code waits on them.
     flags = address.flags | Flag.ACQUIRE | Flag.RELEASE * bool(form.one_of("release", "acq_rel"))
     flags |= Flag.RETRIED * (mode in ("cas", "min", "max")) | Flag.REPLACES * (mode == "exch")
+    flags |= Flag.COMPARES * (mode == "cas")
     inputs, size = [*(to.read(each, form.type) for each in values), ZERO][:2], bits_of(kind) // 8
     if kind == form.type:
         result = to.target(target, width_of(kind))

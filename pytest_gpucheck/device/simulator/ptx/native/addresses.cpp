@@ -1,10 +1,22 @@
 #include "addresses.h"
 
 namespace ptx {
+namespace {
+
+// An atomic on a narrow element is often a compare-and-swap of its whole word, which puts the other bytes back as
+// they were. Triton does that for bfloat16, and torch's gpuAtomicAdd for small integers.
+bool swaps_only_its_own(const Step& step, int lane, const Pointer& pointer, u64 address) {
+  if (!step.in->has(Flag::COMPARES) || step.in->size != 4 || address % 4) return false;
+  u32 own = 0;
+  for (int byte = 0; byte < 4; byte++) own |= pointer.bytes_at(address + byte) ? 0xffu << 8 * byte : 0;
+  return own && ~own && !((step.value(3, lane) ^ step.value(4, lane)) & ~own);
+}
+
+}  // namespace
 
 Addresses::Addresses(const Launch& launch, Findings& findings, Room& room) : launch_(launch), findings_(findings), room_(room) {
   for (i64 number = 0; number < launch.variable_count; number++) {
-    const auto [space, address, size] = launch.variables[number];
+    const auto [space, address, size, _] = launch.variables[number];
     if (Space(space) != Space::GLOBAL && Space(space) != Space::CONST) continue;
     regions_.push_back({.space = Space(space), .start = address, .size = size, .data = (u8*)address, .variable = number, .room = &room});
     by_start_[address] = &regions_.back();
@@ -111,6 +123,7 @@ Place Addresses::place_of(const Step& step, const Request& request, int lane, u6
   Region* region = pointer.region;
   const u32 size = request.size, inside = std::min<u64>(pointer.bytes_at(address), size);
   const bool writes = request.kind >= Kind::WRITE;
+  const bool is_narrow_swap = swaps_only_its_own(step, lane, pointer, address);
   if (address >> 56 == kGeneric) address = u32(address);
   auto doubt = [&](Cause cause) {
     Finding finding = Findings::about(cause, step, lane, request.kind, region, address, size);
@@ -120,7 +133,12 @@ Place Addresses::place_of(const Step& step, const Request& request, int lane, u6
   Place place{.lane = lane, .bytes = size, .inside = inside, .parameter = pointer.parameter};
   if (!region) return findings_.confirm(doubt(Cause::WILD_ADDRESS)), Place{.lane = lane};
   if (address & (std::bit_ceil(size) - 1)) findings_.confirm(doubt(Cause::MISALIGNED));
-  if (region->holds(address, size)) {
+  if (is_narrow_swap && region->holds(address, 1)) {
+    pointer.was_used = true;
+    place.inside = place.bytes = std::min<u64>(size, region->start + region->size - address);
+    // The loop began by reading that word.
+    for (int i : {3, 4}) step.warp->doubtful[step[i].row()] &= ~(1u << lane);
+  } else if (region->holds(address, size)) {
     pointer.was_used = true;
     if (inside < size) place.beyond = doubt(Cause::OUTSIDE_VIEW);
     if (writes) findings_.confirm(place.beyond);

@@ -90,7 +90,7 @@ std::unique_ptr<Block> Machine::make_block() {
     if (space != Space::PARAM) region.own_data.resize(region.size * (space == Space::LOCAL ? threads_ : 1));
     region.data = space == Space::PARAM ? const_cast<u8*>(launch_.parameters) : region.own_data.data();
     // Triton's compiler manages its shared memory.
-    region.finds_races = space == Space::SHARED && launch_.finds_races && !launch_.is_triton;
+    region.finds_races = space == Space::SHARED && launch_.finds_races && !launch_.is_triton && !launch_.variables[number].is_reserved;
   }
   return block;
 }

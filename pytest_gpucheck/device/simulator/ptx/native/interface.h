@@ -43,6 +43,7 @@ struct Initial {
 struct Variable {
   i64 space;
   u64 address, size;
+  i64 is_reserved;  // For NVIDIA's libraries, which manage it.
 };
 
 struct Allocation {

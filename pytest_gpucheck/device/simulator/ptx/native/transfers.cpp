@@ -334,8 +334,12 @@ void Transfers::atomic(const Step& step, const Computation& computation) {
       memcpy(stage_ + lane * size, (u8*)&updated + lane * width, size);
       if (has_doubts_) old_doubts[lane] = staged_doubt(lane * size, size);
       const u16 kept = step.in->has(Flag::REPLACES) ? 0 : old_doubts[lane].id;
-      const u16 doubt = std::max({kept, step.warp->doubt(step[3], lane).id, step.warp->doubt(step[4], lane).id});
-      if (doubt || has_doubts_) stage_doubts(), std::fill_n(doubts_ + lane * size, size, doubt);
+      const Doubt first = step.warp->doubt(step[3], lane), second = step.warp->doubt(step[4], lane);
+      const u16 doubt = std::max({kept, first.id, second.id});
+      if (!doubt && !has_doubts_) continue;
+      const u32 bytes = step.in->has(Flag::COMPARES) ? old_doubts[lane].bytes | first.bytes | second.bytes : ~0u;
+      stage_doubts();
+      for (u32 byte = 0; byte < size; byte++) doubts_[lane * size + byte] = bytes >> byte & 1 ? doubt : 0;
     }
     write(step, request, place);
   });

@@ -181,3 +181,18 @@ KERNEL endless(volatile int* flag) {
 KERNEL unknown(int* out, int reaches) {
   if (reaches) asm volatile("fns.b32 %0, 5, 0, 1;" : "=r"(*out));
 }
+
+KERNEL large_tiles(int* out) {
+  const auto tile = cg::tiled_partition<64>(cg::this_thread_block());
+  out[blockIdx.x * blockDim.x + threadIdx.x] = cg::reduce(tile, int(threadIdx.x), cg::plus<int>());
+}
+
+// Adds to a byte by swapping its word.
+KERNEL byte_counts(unsigned char* counts, int size) {
+  unsigned char* byte = counts + threadIdx.x % size;
+  unsigned *word = (unsigned*)(byte - (size_t(byte) & 3)), shift = 8 * (size_t(byte) & 3), old = *word, assumed;
+  do {
+    assumed = old;
+    old = atomicCAS(word, assumed, (old & ~(0xffu << shift)) | ((old >> shift) + 1 & 0xff) << shift);
+  } while (old != assumed);
+}
