@@ -59,8 +59,7 @@ def section(rule):
 
 
 def run_examples(folder, rules, *arguments):
-    # The ranks are forks, which cannot call backward() once their parent has.
-    rules = sorted(rules, key=lambda rule: (rule in LAST, CHECK_OF[rule] != "collectives"))
+    rules = sorted(rules, key=lambda rule: rule in LAST)
     examples = [one for part in map(section, rules) for one in (part.fixed, part.bad) if one.can_run]
     project = Project(folder)
     project.configure("gpucheck_restore_state = true")

@@ -1,8 +1,11 @@
 """What import-linter cannot hold of the architecture."""
 
 import ast
+import graphlib
 import re
 from pathlib import Path
+
+import grimp
 
 import pytest_gpucheck
 from pytest_gpucheck.engine import registry
@@ -13,6 +16,13 @@ SERVE_ONE_CHECK = ("checks/", "commands/scan/", "commands/watch.py", "__init__.p
 
 def test_only_entry_points_lie_at_the_root():
     assert {path.stem for path in PACKAGE.glob("*.py")} == {"__init__", "__main__", "cli", "plugin"}
+
+
+def test_no_import_goes_round_in_a_circle():
+    """Imports inside functions and imports for types count too."""
+    graph = grimp.build_graph("pytest_gpucheck", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) > 100  # It raises at a circle.
 
 
 def test_host_names_no_check():

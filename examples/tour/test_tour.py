@@ -16,7 +16,7 @@ def train(rank, store):
 
 
 def test_collectives(tmp_path):
-    torch.multiprocessing.start_processes(train, (tmp_path / "store",), nprocs=2, start_method="fork")
+    torch.multiprocessing.spawn(train, (tmp_path / "store",), nprocs=2)
 
 
 def test_races():

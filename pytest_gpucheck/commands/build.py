@@ -20,7 +20,13 @@ def main(arguments: argparse.Namespace) -> int:
     try:
         if arguments.fresh:
             build.distrust_cache()
-        parts.build_all()
+        parts.tap_alone()
+        parts.simulator()
+        from pytest_gpucheck.device.simulator.extensions import bridge
+        from pytest_gpucheck.device.simulator.ptx import interface
+
+        interface.library()
+        bridge.library()
         for check in registry.check_classes():
             check(Run(Path.cwd()), True).build()
     except (CannotStart, OSError) as error:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import enum
 import struct
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Final, NamedTuple
 
-# The kinds of event. Plain numbers, since the detector compares millions of them.
+# The kinds of event. Plain numbers, since they are compared in long loops.
 # An access is `kind <= WRITE_SOME`, and it writes if also `kind >= WRITE`.
 NOTHING: Final = -1
 READ: Final = 0
@@ -65,8 +66,11 @@ class Event(NamedTuple):
 # An Event as a bare tuple, which costs a third to make.
 Row = tuple[int, ...]
 ROW: Final = struct.Struct("iiqiiqqiiii")
-KIND, LAYOUT, START, STREAM, SITE, SUBJECT, TICK = range(7)
-POOL: Final = Event._fields.index("arguments")
+KIND, LAYOUT, START, STREAM, _, SUBJECT, TICK = range(7)
+
+
+def packed(rows: Iterable[Row]) -> bytes:
+    return b"".join([ROW.pack(*row) for row in rows])
 
 
 @dataclass(frozen=True, slots=True)

@@ -22,7 +22,7 @@ _HOOKS = "pytest_gpucheck.device.hooks"
 
 
 class Subscription(contextlib.ExitStack):
-    """Closing it unsubscribes."""
+    """The engine closes it when its check stops."""
 
     def __init__(self, check: Check, observer: Observer, tap: Tap) -> None:
         super().__init__()
@@ -115,6 +115,10 @@ class Feed:
         self.listening = tuple(dict.fromkeys([*self.listening, *joining]))
         if self.wants(Observer.rows) and not was_logging:
             self.tap.start_log(self._rows)
+
+    def unsubscribe(self, check: Check) -> None:
+        for one in self._of([check]):
+            one.close()
 
     def flush(self, checks: Iterable[Check]) -> None:
         """Afterwards, these checks have had every event so far, and know of any that were missed."""

@@ -1,15 +1,58 @@
-"""The device's native parts, each of which is otherwise built when a run first needs it."""
+"""Builds the tap and the simulator, with the headers that tell them what Python knows."""
 
-import importlib
+from __future__ import annotations
+
+import functools
+import re
+from pathlib import Path
+
+from pytest_gpucheck.device import effects, events, undefined
+from pytest_gpucheck.instrument.build import build, torch_folder
+from pytest_gpucheck.instrument.headers import c_enum, c_enum_of, c_struct, header
+
+ORIGINS = ("user", "library", "plugin", "runner", "bottom", "printer")  # Whose code a frame is.
+_TAP, _SIMULATOR = Path(__file__).parent / "tap/cpp", Path(__file__).parent / "simulator/native"
 
 
-def build_all() -> None:
-    """Raises CannotStart. It needs no GPU, and simulates none."""
-    importlib.import_module("pytest_gpucheck.device.simulator.library")
-    from pytest_gpucheck.device.simulator.extensions import bridge
-    from pytest_gpucheck.device.simulator.ptx import interface
-    from pytest_gpucheck.device.tap import native
+def tap_alone() -> Path:
+    """For a real GPU."""
+    return build("tap", [_TAP], _tap_headers())
 
-    native.load()
-    interface.library()
-    bridge.library()
+
+def tap() -> Path:
+    """The simulator's, in a process that has asked for the simulator."""
+    return simulator() if simulator.cache_info().currsize else tap_alone()
+
+
+@functools.cache
+def simulator() -> Path:
+    """It holds a tap too, so that torch's headers are read once. A first run waits for this build."""
+    headers = {**_tap_headers(), "undefined.h": undefined.as_header(), "effect_names.h": effects.as_header()}
+    return build("simulator", [_TAP, _SIMULATOR], headers, flags=["-O1"])
+
+
+def _tap_headers() -> dict[str, str]:
+    return {"interpreter_stubs.h": _interpreter_stubs(), "shared.h": _shared_header()}
+
+
+def _interpreter_stubs() -> str:
+    """The methods of this interface differ between versions, so they are read from the installed header."""
+    text = (torch_folder() / "include/c10/core/impl/PyInterpreter.h").read_text(encoding="utf-8")
+    methods = re.findall(r"virtual\s+([^;~]+?)=\s*0;", re.sub(r"//.*", "", text))
+    return "".join(f"{m} override {{ {'' if 'trace_gpu' in m else 'std::abort();'} }}\n" for m in methods)
+
+
+def _shared_header() -> str:
+    return header(
+        "gpucheck",
+        c_enum("Kind", events.KINDS),
+        c_enum(
+            "Special",
+            {name: getattr(events, name) for name in ("HOST", "ENGINE_THREAD", "EXPLAINING", "MAX_RUNS")},
+        ),
+        c_struct("Row", events.Event._fields, events.ROW.format),
+        c_enum("Origin", {name.upper(): number for number, name in enumerate(ORIGINS)}),
+        c_enum_of(events.Hint),
+        c_enum_of(effects.Style),
+        c_enum_of(effects.Selector),
+    )

@@ -173,6 +173,8 @@ class Engine:
             if not failure:
                 with contextlib.suppress(Exception):  # Every verdict is already in.
                     self.checks[name].stop()
+            with contextlib.suppress(Exception):
+                feed.unsubscribe(self.checks[name])
 
     def _activate(self, check: Check, test: Test) -> None:
         if reason := self._start(check):

@@ -11,7 +11,7 @@ from pytest_gpucheck.device.options import REAL_GPU
 from pytest_gpucheck.engine.children.child import gap_that_stopped_a_child
 from pytest_gpucheck.engine.engine import Engine
 from pytest_gpucheck.in_pytest.options import REAL_GPU_MARKER
-from pytest_gpucheck.in_pytest.runner import add_results, append_to_failure, failing, results_of
+from pytest_gpucheck.in_pytest.runner import add_results, append_to_failure, failing, results_of, skip
 from pytest_gpucheck.settings.patterns import matches_nodeid
 
 _WHERE_IT_RAN = (
@@ -60,8 +60,7 @@ class RealGpuTests:
                 reasons.append(reason)
             reason = reason or gap_that_stopped_a_child(results_of(report))
             if reason and not has_finding:
-                line = (item.location[1] or 0) + 1
-                report.outcome, report.longrepr = "skipped", (str(item.path), line, f"Skipped: {reason}")
+                skip(report, item, reason)
             elif not isinstance(report.longrepr, str) and hasattr(item, "fixturenames"):
                 hint = _REAL_TOO if mixing.is_refusal(call.excinfo.value) else _WHERE_IT_RAN
                 append_to_failure(report, "\n".join([hint, *dict.fromkeys(reasons)]))

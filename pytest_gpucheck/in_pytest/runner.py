@@ -45,11 +45,8 @@ def append_to_failure(report: pytest.TestReport, text: str) -> None:
 
 
 def skip(report: pytest.TestReport, item: pytest.Item, reason: str) -> None:
-    if report.when == "teardown":  # Too late to skip, but its error means nothing.
-        report.outcome, report.longrepr = "passed", None
-    else:
-        line = (item.location[1] or 0) + 1
-        report.outcome, report.longrepr = "skipped", (str(item.path), line, f"Skipped: {reason}")
+    line = (item.location[1] or 0) + 1
+    report.outcome, report.longrepr = "skipped", (str(item.path), line, f"Skipped: {reason}")
 
 
 @dataclass
@@ -131,6 +128,8 @@ class Runner:
             complaints.append(render_all(merged(errors)))
         elif void := next((one for one in results if isinstance(one, Unchecked) and one.skips), None):
             skip(report, item, void.reason)
+            if call.when == "teardown":  # Too late to skip, but its error means nothing.
+                report.outcome, report.longrepr = "passed", None
         if call.when == "teardown":
             complaints += self._close(attempt, report)
         if complaints:

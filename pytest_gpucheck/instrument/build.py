@@ -25,6 +25,7 @@ from pytest_gpucheck.instrument.versions import import_torch
 _INSTALL_COMPILER = "Install one (Debian, Ubuntu: apt install g++; Fedora: dnf install gcc-c++), or set CXX."
 _SECONDS_BETWEEN_SIGNS_OF_LIFE = 10
 _KEY_LENGTH = 16
+_SOURCES = (".c", ".cpp", ".h")
 
 # Set by whoever captures the process's output, so that the user still sees why the run is waiting.
 uncaptured: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
@@ -42,19 +43,19 @@ def torch_folder() -> Path:
 
 def build(
     name: str,
-    folder: Path,
+    folders: Sequence[Path],
     generated: Mapping[str, str] | None = None,
     *,
     uses_torch: bool = True,
     flags: Sequence[str] = (),
 ) -> Path:
-    """The shared library made from the C and C++ files in `folder`; `generated` holds further headers.
+    """The shared library made from the C and C++ files in `folders`; `generated` holds further headers.
 
     `flags` go to the compiler and the linker. A part that uses no torch serves every torch and Python.
     """
     if sys.platform != "linux":
         raise CannotStart(f"it has only been built for Linux, and this is {platform.system()}.")
-    files = sorted(path for path in folder.iterdir() if path.suffix in (".c", ".cpp", ".h"))
+    files = [path for folder in folders for path in sorted(folder.iterdir()) if path.suffix in _SOURCES]
     # This file is part of the key since it holds the compiler's flags.
     contents = [path.read_bytes() for path in (*files, Path(__file__))]
     identity = [platform.machine(), generated, list(flags), _users_flags()]
@@ -145,6 +146,7 @@ def _compile(
         "-O2",
         "-DNDEBUG",
         "-fPIC",
+        "-fno-semantic-interposition",
         "-Wall",
         *flags,
         *(word for word in _users_flags() if word[1] == "O"),

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import shutil
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -22,7 +23,7 @@ def sources(tmp_path, monkeypatch):
 
 
 def built(folder, number=42):
-    return build("answer", folder, {"number.h": f"#define NUMBER {number}"}, uses_torch=False)
+    return build("answer", [folder], {"number.h": f"#define NUMBER {number}"}, uses_torch=False)
 
 
 def test_part_is_built_once_for_each_source(sources, capsys):
@@ -58,7 +59,7 @@ def test_build_during_a_test_is_announced_past_the_capture(sources):
         from pytest_gpucheck.instrument.build import build, cache_folder
 
         def test_it(capsys):
-            build("answer", Path.cwd(), {"number.h": "#define NUMBER 1"}, uses_torch=False)
+            build("answer", [Path.cwd()], {"number.h": "#define NUMBER 1"}, uses_torch=False)
             assert capsys.readouterr().err == ""
         """,
     )
@@ -67,10 +68,15 @@ def test_build_during_a_test_is_announced_past_the_capture(sources):
 
 
 def test_our_parts_build_without_warnings(tmp_path):
-    script = "from pytest_gpucheck.cli import main; main(['build']); print(open('/proc/self/maps').read())"
-    lines = Project(tmp_path).python("-c", script).stdout.splitlines()
+    script = """
+        from pytest_gpucheck.cli import main
+        from pytest_gpucheck.device import parts
+        main(["build"])
+        print(parts.tap_alone(), parts.simulator(), open("/proc/self/maps").read(), sep="\\n")
+    """
+    lines = Project(tmp_path).python("-c", textwrap.dedent(script)).stdout.splitlines()
     ours = {Path(line.split(maxsplit=5)[-1]) for line in lines if line.endswith(".so")}
     ours = {path for path in ours if path.parent == cache_folder().resolve()}
     names = {path.name.rpartition("-")[0] for path in ours}
-    assert names >= {"simulator", "tap", "ptx-engine", "bridge", "listener", "screen"}
+    assert names >= {"simulator", "tap", "ptx-engine", "bridge", "detector", "listener", "walker", "screen"}
     assert [log.read_text() for path in ours if (log := path.with_suffix(".log")).exists()] == []

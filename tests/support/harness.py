@@ -22,6 +22,7 @@ DEVICES = ["sim", "nullcuda"] if HAS_CUDA_BUILD else ["sim"]
 
 @dataclass
 class Outcome:
+    folder: Path
     exit_code: int
     output: str
     report: dict  # The JSON report; empty if none was written.
@@ -66,7 +67,8 @@ def run_pytest(folder, *arguments, device=None, env=None, timeout=900):
         )
         print(done.stdout)  # Shown if the calling test fails.
         data = json.loads(report.read_text()) if report.exists() else {}
-        return Outcome(done.returncode, done.stdout, data, _read_outcomes(junit) if junit.exists() else {})
+        outcomes = _read_outcomes(junit) if junit.exists() else {}
+        return Outcome(Path(folder), done.returncode, done.stdout, data, outcomes)
 
 
 def _read_outcomes(junit):
@@ -100,29 +102,26 @@ def labelled_tests(folder):
 
 
 def assert_as_labelled(outcome, test, expected):
-    """A bug gets exactly its labelled findings, and fails on an error. A clean case passes, fully checked."""
+    """A bug gets exactly its labelled findings, and fails on an error. A clean case passes, fully checked.
+
+    The other line of each race is marked too, and no line of the test is marked in vain.
+    """
     findings = outcome.findings(test)
     assert {(finding["rule"], finding["line"]) for finding in findings} == expected
     assert bool(expected) == ("::test_bug_" in test)
     seen = {result for name, result in outcome.outcomes.items() if name.partition("[")[0] == test}
     assert seen == {"failed" if any(finding["severity"] == "error" for finding in findings) else "passed"}
     assert outcome.unchecked(test) == []
+    if races := [finding for finding in findings if finding["check"] == "races"]:
+        own, in_helpers = earlier_lines(outcome.folder, test)
+        assert own <= {race["related"]["line"] for race in races} <= own | in_helpers
 
 
-def earlier_lines(folder):
-    """{"file.py::test": (the lines in it that say `# earlier`, those in the file's other functions)}."""
-    lines = {}
-    for path in sorted(Path(folder).glob("test_*.py")):
-        text = path.read_text()
-        marked = {number for number, line in enumerate(text.splitlines(), 1) if "# earlier" in line}
-        tests = [node for node in ast.parse(text).body if getattr(node, "name", "").startswith("test_")]
-        own = {node.name: marked & set(range(node.lineno, node.end_lineno + 1)) for node in tests}
-        in_helpers = marked.difference(*own.values())
-        lines.update({f"{path.name}::{name}": (found, in_helpers) for name, found in own.items()})
-    return lines
-
-
-def assert_earlier_lines(outcome, test, lines):
-    """The other line of each race is marked, and no line of the test is marked in vain."""
-    own, in_helpers = lines
-    assert own <= {finding["related"]["line"] for finding in outcome.findings(test)} <= own | in_helpers
+def earlier_lines(folder, test):
+    """The lines of the test that say `# earlier`, and those in its file's other functions."""
+    file, name = test.split("::")
+    text = next(folder.rglob(file)).read_text()
+    marked = {number for number, line in enumerate(text.splitlines(), 1) if "# earlier" in line}
+    tests = [node for node in ast.parse(text).body if getattr(node, "name", "").startswith("test_")]
+    own = {node.name: marked & set(range(node.lineno, node.end_lineno + 1)) for node in tests}
+    return own[name], marked.difference(*own.values())

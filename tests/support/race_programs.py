@@ -49,8 +49,8 @@ class Program:
         """A graph with one operator for each access."""
         graph, ticks = Graph(0, 0, 0, False, tuple), [next(self._ticks) for _ in accesses]
         capture = captures.Capture(graph, 1, Detector(self.layouts.__getitem__))
-        capture.detector.clocks.know_streams(self.devices)
-        assert not capture.divert([self._access(*one, 1, t) for one, t in zip(accesses, ticks, strict=True)])
+        rows = [self._access(*one, 1, tick) for one, tick in zip(accesses, ticks, strict=True)]
+        assert not capture.divert(rows, self.devices)
         return graph, capture.finish(lambda op: op), dict(zip(ticks, accesses, strict=True))
 
     def replay(self, stream, captured, select):
@@ -112,8 +112,7 @@ class Program:
             rows += self.replayed.get(site, own)
         for start in range(0, len(rows), batch):
             known = max(row.stream for row in rows[: start + batch]) + 1  # As streams appear.
-            detector.clocks.know_streams(self.devices[:known])
-            detector.feed(rows[start : start + batch])
+            detector.feed(events.packed(rows[start : start + batch]), self.devices[:known])
             if sweeps:
                 detector.layouts_in_use()
         return detector

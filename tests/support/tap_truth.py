@@ -87,7 +87,7 @@ class Comparison:
         ctypes.CDLL(origin, os.RTLD_NOLOAD | os.RTLD_GLOBAL)
         header = Path(simulator.__file__).with_name("native") / "kernels.h"
         generated = {"simulator_kernels.h": f'#include "{header}"  // For {origin}\n'}
-        self._native = ctypes.CDLL(str(build("truth", Path(__file__).with_name("truth"), generated)))
+        self._native = ctypes.CDLL(str(build("truth", [Path(__file__).with_name("truth")], generated)))
         self._native.truth_try.restype = ctypes.c_int64
         self._native.truth_has_sparse.restype = ctypes.c_bool
         self._tell = Tell(self._kernel)

@@ -41,11 +41,6 @@ class Collectives(Check):
 
             self._recorder = Recorder(self)
 
-    def stop(self) -> None:
-        if self._recorder:
-            self._recorder.close()
-        self._recorder = None
-
     def after_phase(self, test: Test, phase: Phase) -> Iterator[Result]:
         is_over = phase == "teardown"
         if not self._recorder:

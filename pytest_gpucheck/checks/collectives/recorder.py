@@ -28,6 +28,7 @@ class Recorder(Observer):
     def __init__(self, check: Check) -> None:
         self._check = check
         self._subscription = subscribe(check, self)
+        self._subscription.callback(self._close_log)  # In a fork too, which is no rank.
         self._lock = threading.RLock()
         self._writer: log.Writer | None = None
         self._why_no_log = _JOINED_UNSEEN
@@ -61,11 +62,6 @@ class Recorder(Observer):
     def end_process(self) -> None:
         if not self._subscription.is_broken:  # Or calls are missing, and the others would seem abandoned.
             self.distributed(events.Left(None, 0))
-
-    def close(self) -> None:
-        """Also in a fork, which is no rank, and so writes nothing."""
-        self._subscription.close()
-        self._close_log()
 
     def _join(self, event: events.Joined) -> None:
         self.end_process()

@@ -80,7 +80,8 @@ class Context(Check):
     def build(self) -> None:
         from pytest_gpucheck.checks.context import extension
 
-        extension.load("listen")
+        extension.load("listener")
+        extension.load("walker")
 
     def probes(self) -> Iterator[Probe]:
         yield Probe("the listener hears a change of torch's settings", _try_listener)
@@ -94,10 +95,12 @@ def _try_listener() -> None:
     from pytest_gpucheck.checks.context import extension
 
     heard: list[bool] = []
-    extension.load("listen").listen(torch._C._set_grad_enabled, lambda: heard.append(torch.is_grad_enabled()))
+    extension.load("listener").listen(
+        torch._C._set_grad_enabled, lambda: heard.append(torch.is_grad_enabled())
+    )
     try:
         with torch.no_grad():
             pass
     finally:
-        extension.load("listen").listen(torch._C._set_grad_enabled, None)
+        extension.load("listener").listen(torch._C._set_grad_enabled, None)
     require(heard[:1] == [False], "leaks will be blamed on whole tests, with no line")

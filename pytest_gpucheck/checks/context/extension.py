@@ -23,7 +23,7 @@ class Way(enum.IntEnum):
 
 
 @functools.cache
-def load(name: Literal["listen", "reach"]) -> ModuleType:
+def load(name: Literal["listener", "walker"]) -> ModuleType:
     """Raises CannotStart."""
     ways = {"ways.h": header("context", c_enum_of(Way))}
-    return load_module(f"gpucheck_{name}", build("listener", Path(__file__).with_name("native"), ways))
+    return load_module(f"gpucheck_{name}", build(name, [Path(__file__).parent / "native" / name], ways))

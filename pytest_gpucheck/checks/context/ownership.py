@@ -36,7 +36,7 @@ def _hidden_by(value: Any) -> list[Any]:
 
 def _addresses(roots: list[Any], alone: bool) -> set[int]:
     with torch._C.DisableTorchFunction():
-        found: set[int] = extension.load("reach").addresses(roots, _way_of, _hidden_by, _MOST_OBJECTS, alone)
+        found: set[int] = extension.load("walker").addresses(roots, _way_of, _hidden_by, _MOST_OBJECTS, alone)
     return found
 
 

@@ -54,7 +54,7 @@ class Recorder:
     def listening(self) -> Iterator[None]:
         by_function: dict[BuiltinFunctionType, list[Switch]] = {}
         try:
-            listen = extension.load("listen").listen
+            listen = extension.load("listener").listen
         except CannotStart:  # With no compiler leaks are still found, and blamed on the test as a whole.
             yield
             return

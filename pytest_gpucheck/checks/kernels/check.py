@@ -46,11 +46,6 @@ class Kernels(Check):
 
             self._watcher = Watcher(self)
 
-    def stop(self) -> None:
-        if self._watcher:
-            self._watcher.subscription.close()
-        self._watcher = None
-
     def begin_test(self, test: Test) -> None:
         if self._watcher:
             self._watcher.test = test

@@ -20,7 +20,7 @@ class Watcher(Observer):
         self._rules = {rule.name for rule in check.rules}
         self._found: dict[object, Finding] = {}
         self._launches = 0
-        self.subscription = subscribe(check, self)
+        subscribe(check, self)
 
     def kernel(self, title: str) -> None:
         self._launches += 1

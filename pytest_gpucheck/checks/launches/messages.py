@@ -9,8 +9,8 @@ from pytest_gpucheck.checks.launches.fixing.fixes import CURRENT_STREAM
 from pytest_gpucheck.checks.launches.flow.paths import Loss, Trail
 from pytest_gpucheck.checks.launches.flow.streams import DefaultStream
 from pytest_gpucheck.checks.launches.options import CHECK_NAMES
-from pytest_gpucheck.checks.launches.reading.lexer import Token
 from pytest_gpucheck.checks.launches.reading.sites import Site
+from pytest_gpucheck.checks.launches.reading.source import Token
 from pytest_gpucheck.checks.launches.rules import DEFAULT_STREAM, UNCHECKED
 from pytest_gpucheck.checks.launches.vocabulary import RUNTIME_LAUNCHES
 

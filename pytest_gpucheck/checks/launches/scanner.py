@@ -22,10 +22,10 @@ from pytest_gpucheck.checks.launches.flow import streams
 from pytest_gpucheck.checks.launches.flow.paths import Loss, PathFinder
 from pytest_gpucheck.checks.launches.flow.program import Program
 from pytest_gpucheck.checks.launches.limits import Unreadable
-from pytest_gpucheck.checks.launches.reading.lexer import CHEVRONS, Token
+from pytest_gpucheck.checks.launches.reading.lexer import CHEVRONS
 from pytest_gpucheck.checks.launches.reading.project import Project
 from pytest_gpucheck.checks.launches.reading.sites import Site, Written, find_candidates, read_site
-from pytest_gpucheck.checks.launches.reading.source import Definition, SourceFile
+from pytest_gpucheck.checks.launches.reading.source import Definition, SourceFile, Token
 from pytest_gpucheck.checks.launches.reading.symbols import Symbols
 from pytest_gpucheck.checks.launches.rules import DEFAULT_STREAM, NAME
 from pytest_gpucheck.checks.launches.vocabulary import LAUNCH_CALLS

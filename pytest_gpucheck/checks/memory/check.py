@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from pytest_gpucheck.api.check import Check, Phase, Test
 from pytest_gpucheck.api.findings import Count, Result, Rule, Unchecked
-from pytest_gpucheck.device.selection import has_real_gpu
 
 if TYPE_CHECKING:
     from pytest_gpucheck.checks.memory.watcher import Watcher
@@ -32,15 +31,10 @@ class Memory(Check):
         return self.selected and test.runs_code
 
     def start(self) -> None:
-        if self.run.device != "none" or has_real_gpu():
+        if self.run.device != "none":
             from pytest_gpucheck.checks.memory.watcher import Watcher
 
             self._watcher = Watcher(self)
-
-    def stop(self) -> None:
-        if self._watcher:
-            self._watcher.subscription.close()
-        self._watcher = None
 
     def begin_test(self, test: Test) -> None:
         if self._watcher:

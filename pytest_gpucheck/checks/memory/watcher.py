@@ -26,11 +26,11 @@ class Watcher(Observer):
     def __init__(self, check: Check) -> None:
         self._check = check
         self._is_simulated = check.run.device == "sim"
-        self.subscription = subscribe(check, self)
-        self._tap = self.subscription.tap
+        subscription = subscribe(check, self)
+        self._tap = subscription.tap
         self._graphs, self._writes = Graphs(self._tap), schemas.UndeclaredWrites(self._tap)
         if self._is_simulated:
-            self.subscription.enter_context(following_undefined())
+            subscription.enter_context(following_undefined())
 
     def begin(self) -> None:
         self._graphs.begin_test()

@@ -46,7 +46,7 @@ class Capture:
         self._in_pool: dict[int, Event] = {}
         self._rows: list[Row] = []
 
-    def divert(self, rows: Iterable[Row]) -> list[Row]:
+    def divert(self, rows: Iterable[Row], devices: Sequence[int]) -> list[Row]:
         """Keeps what is captured, and returns the rest."""
         captured, rest = [], []
         for row, is_captured in self._streams.sort(rows):
@@ -60,7 +60,7 @@ class Capture:
             else:
                 rest.append(row)
         self._rows += captured
-        self.detector.feed(captured)
+        self.detector.feed(events.packed(captured), devices)
         return rest
 
     def layouts(self) -> Iterator[int]:

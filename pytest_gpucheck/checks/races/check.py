@@ -42,16 +42,15 @@ class Races(Check):
         )
 
     def start(self) -> None:
-        if self.run.device != "none" or has_real_gpu():
+        if self.run.device != "none" or has_real_gpu():  # With the plugin off, a marker opens no device.
             from pytest_gpucheck.checks.races.watcher import Watcher
 
             self._watcher = Watcher(self)
 
-    def stop(self) -> None:
-        if self._watcher:
-            self._watcher.end()
-            self._watcher.subscription.close()
-        self._watcher = None
+    def build(self) -> None:
+        from pytest_gpucheck.checks.races import library
+
+        library.load()
 
     def begin_test(self, test: Test) -> None:
         if self._watcher:

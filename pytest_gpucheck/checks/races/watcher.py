@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from pytest_gpucheck.api.check import Check, Phase, Test
 from pytest_gpucheck.api.findings import Finding, Unchecked
-from pytest_gpucheck.checks.races import report
+from pytest_gpucheck.checks.races import library, report
 from pytest_gpucheck.checks.races.analysis import Analysis
 from pytest_gpucheck.checks.races.captures import Recording
 from pytest_gpucheck.checks.races.names import Names
@@ -22,8 +22,10 @@ class Watcher(Observer):
     def __init__(self, check: Check) -> None:
         self._run = check.run
         self.watches_numpy = check.run[WATCH_NUMPY]
-        self.subscription = subscribe(check, self)
-        self._tap = self.subscription.tap
+        library.load()  # So that it is built before any test.
+        subscription = subscribe(check, self)
+        subscription.callback(self.end)
+        self._tap = subscription.tap
         self._analysis = Analysis(self._tap)
         self._graphs: weakref.WeakKeyDictionary[Graph, Recording] = weakref.WeakKeyDictionary()
         self._second_run: SecondRun | None = None

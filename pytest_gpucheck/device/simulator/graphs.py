@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from pytest_gpucheck.device.simulator import holding
+from pytest_gpucheck.device.simulator.holding.bridge import Bridge
 from pytest_gpucheck.device.simulator.library import native
 from pytest_gpucheck.device.simulator.memory import PoolId, new_pool_id
 from pytest_gpucheck.device.simulator.patching import C, cuda, rebase, refusal, replace, replace_bindings
@@ -24,7 +24,7 @@ class GraphBase:
 
     def __new__(cls, *args: object, **kwargs: object) -> Any:
         graph = super().__new__(cls)
-        graph._kernels, graph._pool_id, graph._has_graph_exec = native.Graph(), None, False
+        graph._kernels, graph._pool_id, graph._has_graph_exec = native.new_graph(), None, False
         return graph
 
     def __init__(self, *args: object, **kwargs: object) -> None:
@@ -37,14 +37,13 @@ class GraphBase:
                 f"got {capture_error_mode}"
             )
         chosen = pool if pool and any(pool) else new_pool_id()
-        if holding.current:
-            holding.current.finish_all()
-        self._kernels.begin(chosen)
+        if Bridge.current:
+            Bridge.current.finish_all()
+        native.begin_graph(self._kernels, chosen)
         self._pool_id = chosen
 
     def capture_end_pre(self) -> None:
-        self._kernels.end()
-        if not self._kernels.size():
+        if not native.end_graph(self._kernels):
             warnings.warn(
                 "The CUDA Graph is empty. This usually means that the graph was attempted to be captured "
                 "on wrong device or stream.",
@@ -61,10 +60,10 @@ class GraphBase:
         self._has_graph_exec = True
 
     def replay(self) -> None:
-        self._kernels.replay()
+        native.replay_graph(self._kernels)
 
     def reset(self) -> None:
-        self._kernels.reset()
+        native.reset_graph(self._kernels)
         self._pool_id, self._has_graph_exec = None, False
 
     def pool(self) -> PoolId:

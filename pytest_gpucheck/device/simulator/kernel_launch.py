@@ -14,7 +14,8 @@ from pytest_gpucheck.device import gaps
 from pytest_gpucheck.device.feed import feed
 from pytest_gpucheck.device.kernel_events import Argument, Cause, Triple
 from pytest_gpucheck.device.observer import Observer
-from pytest_gpucheck.device.simulator import holding, kernel_reports, shadow
+from pytest_gpucheck.device.simulator import kernel_reports, shadow
+from pytest_gpucheck.device.simulator.holding.bridge import Bridge
 from pytest_gpucheck.device.simulator.kernel_memory import (
     UNDEFINED_BYTES,
     Snapshots,
@@ -131,7 +132,7 @@ def _capture(request: Launch, tensors: Tensors) -> Outcome:
 
 def _queue(request: Launch, finder: Any, tensors: Tensors | None) -> Outcome:
     __tracebackhide__ = True
-    if not holding.current:
+    if not Bridge.current:
         return _run_and_report(request, finder, tensors)
     from pytest_gpucheck.device.simulator.holding import launches
 
@@ -141,7 +142,7 @@ def _queue(request: Launch, finder: Any, tensors: Tensors | None) -> Outcome:
         _raise_for_faults(outcome)
 
     return launches.launch(
-        holding.current, request, finder, lambda finder: _run_and_report(request, finder, tensors), run_again
+        Bridge.current, request, finder, lambda finder: _run_and_report(request, finder, tensors), run_again
     )
 
 

@@ -8,6 +8,7 @@ import functools
 import itertools
 import os
 import re
+import sys
 import threading
 import uuid
 from dataclasses import asdict, dataclass
@@ -15,6 +16,7 @@ from typing import Any
 
 import torch
 
+from pytest_gpucheck.api.sources import origin_of
 from pytest_gpucheck.device.cards import Card
 from pytest_gpucheck.device.simulator.library import native
 from pytest_gpucheck.device.simulator.patching import C, cuda, replace, replace_bindings
@@ -118,9 +120,24 @@ def _exchange_device(device: int) -> int:
     return int(C._accelerator_exchangeDevice(device))
 
 
+@functools.cache
+def _start_driver() -> None:
+    """From now on, a GPU would refuse this process's forks."""
+    os.register_at_fork(after_in_child=native.set_bad_fork)
+
+
+def _count_devices() -> int:
+    """`is_available` ends here. On a real GPU, gpucheck asks in a way that does not start the driver."""
+    asker = sys._getframe(1).f_back
+    if not asker or origin_of(asker.f_code.co_filename) != "plugin":
+        _start_driver()
+    return int(native.device_count())
+
+
 def _initialise() -> None:
     if not native.device_count():
         raise RuntimeError("No CUDA GPUs are available")
+    _start_driver()
 
 
 def _memory_used(device: Any = None) -> int:
@@ -134,7 +151,7 @@ def _pose_as_cuda_build() -> None:
     legacy_types: Any = torch._tensor_classes
     for legacy in legacy_types:
         if legacy.is_cuda:
-            native.unlock_legacy_type(legacy)
+            native.unlock_legacy_type(legacy, legacy.dtype, legacy.layout)
 
 
 def _claim_cudnn() -> None:
@@ -185,7 +202,7 @@ def install(devices: int, card: Card) -> None:
             "_CudaDeviceProperties": DeviceProperties,
             "_cuda_init": _initialise,
             "_cuda_isInBadFork": lambda: False,
-            "_cuda_getDeviceCount": lambda: devices,
+            "_cuda_getDeviceCount": _count_devices,
             "_cuda_getDevice": lambda: native.current_device(),
             "_cuda_setDevice": lambda device: C._accelerator_setDeviceIndex(device),
             "_cuda_exchangeDevice": _exchange_device,

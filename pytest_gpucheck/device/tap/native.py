@@ -1,10 +1,9 @@
-"""Builds and loads the tap's native part."""
+"""Loads the tap's native part."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
-import re
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p, c_wchar_p
 from pathlib import Path
 from typing import Any
@@ -12,14 +11,11 @@ from typing import Any
 import torch
 
 from pytest_gpucheck.api.sources import origin_prefixes
-from pytest_gpucheck.device import effects, events
-from pytest_gpucheck.instrument.build import build, torch_folder
-from pytest_gpucheck.instrument.headers import c_enum, c_enum_of, c_struct, header
+from pytest_gpucheck.device import effects, parts
 
 Callback = ctypes.CFUNCTYPE(None)
 Numbers = POINTER(c_int64)
 
-_ORIGINS = ("user", "library", "plugin", "runner", "bottom", "printer")
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "start": (c_bool,),
     "stop": (None,),
@@ -90,40 +86,15 @@ class Native:
         raise AttributeError(name)
 
 
-def _interpreter_stubs() -> str:
-    """The methods of this interface differ between versions, so they are read from the installed header."""
-    text = (torch_folder() / "include/c10/core/impl/PyInterpreter.h").read_text(encoding="utf-8")
-    methods = re.findall(r"virtual\s+([^;~]+?)=\s*0;", re.sub(r"//.*", "", text))
-    return "".join(f"{m} override {{ {'' if 'trace_gpu' in m else 'std::abort();'} }}\n" for m in methods)
-
-
-def _shared_header() -> str:
-    return header(
-        "gpucheck",
-        c_enum("Kind", events.KINDS),
-        c_enum(
-            "Special",
-            {name: getattr(events, name) for name in ("HOST", "ENGINE_THREAD", "EXPLAINING", "MAX_RUNS")},
-        ),
-        c_struct("Row", events.Event._fields, events.ROW.format),
-        c_enum("Origin", {name.upper(): number for number, name in enumerate(_ORIGINS)}),
-        c_enum_of(events.Hint),
-        c_enum_of(effects.Style),
-        c_enum_of(effects.Selector),
-    )
-
-
 @functools.cache
 def load() -> Native:
-    sources = Path(__file__).with_name("cpp")
-    generated = {"interpreter_stubs.h": _interpreter_stubs(), "shared.h": _shared_header()}
-    native = Native(build("tap", sources, generated))
+    native = Native(parts.tap())
     for prefix, origin in origin_prefixes():
         if Path(prefix).name == "_pytest":
             for printer in ("_io/", "assertion/util.py", "assertion/_"):
-                native.add_prefix(prefix + printer, _ORIGINS.index("printer"))
+                native.add_prefix(prefix + printer, parts.ORIGINS.index("printer"))
         # Below pluggy there is only pytest, and the script that started it.
-        native.add_prefix(prefix, _ORIGINS.index("bottom" if Path(prefix).name == "pluggy" else origin))
+        native.add_prefix(prefix, parts.ORIGINS.index("bottom" if Path(prefix).name == "pluggy" else origin))
     for name, style in effects.STYLES.items():
         native.correct_style(name.encode(), style)
     names = {name.partition(".")[0] for name in torch._C._dispatch_get_all_op_names()}

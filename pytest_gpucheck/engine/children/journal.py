@@ -58,8 +58,13 @@ def note(folder: Path, kind: Literal["strangers", "launched"], key: object, text
         (folder / kind / str(key)).symlink_to(text[:500])
 
 
+def entries(folder: Path, kind: str) -> list[Path]:
+    """Asked nine times for each test, and nearly always empty. `iterdir` takes several times as long."""
+    return [folder / kind / name for name in os.listdir(f"{folder}/{kind}")]  # noqa: PTH208
+
+
 def take_notes(folder: Path, kind: Literal["strangers", "launched"]) -> Iterator[tuple[str, str]]:
-    for link in (folder / kind).iterdir():
+    for link in entries(folder, kind):
         with contextlib.suppress(FileNotFoundError):  # Its child has withdrawn it.
             text = os.readlink(link)  # noqa: PTH115  # It is text, not a path.
             link.unlink()

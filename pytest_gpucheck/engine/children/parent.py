@@ -125,7 +125,7 @@ class Children:
         return results
 
     def _read(self, folder: Path) -> dict[journal.Reader | None, list[Result]]:
-        for path in (folder / "children").iterdir():
+        for path in journal.entries(folder, "children"):
             if path.name not in self._readers:
                 self._readers[path.name] = journal.Reader(path)
         found: dict[journal.Reader | None, list[Result]] = {

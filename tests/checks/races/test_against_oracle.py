@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from race_programs import WHOLE, Program, selection
 
-from pytest_gpucheck.checks.races.turns import Turns
 from pytest_gpucheck.device import events, footprints
 from pytest_gpucheck.device.events import HOST, Layout
 
@@ -179,8 +178,7 @@ def test_detector_agrees_with_the_oracle(seed):
         in_doubt += bool(doubts and not found)
         expected |= found & allowed
         assert bool(found) == bool(expected)
-        if len(program.devices) <= 5:  # With more streams, an access can stand in for those that it follows.
-            assert {(rule, site) for rule, _, site in found} == {(rule, site) for rule, _, site in expected}
+        assert {(rule, site) for rule, _, site in found} == {(rule, site) for rule, _, site in expected}
         first = min((site for _, _, site in expected), default=None)
         assert first == min((site for _, _, site in found), default=None)
         program.rows = [row._replace(site=0) for row in program.rows]  # As if all were one line in a loop.
@@ -189,18 +187,6 @@ def test_detector_agrees_with_the_oracle(seed):
         clean += not found
     assert rules == {"stream-race", "reuse-race", "host-race"}
     assert clean > 10 and in_doubt > 2
-
-
-def test_streams_that_take_turns_have_no_race():
-    rng, kept = random.Random(0), 0
-    for _ in range(800):
-        program, turns, cut = random_program(rng), Turns(), rng.randrange(30)
-        batches = (program.rows[:cut], program.rows[cut:])
-        packed = [b"".join(events.ROW.pack(*row) for row in rows) for rows in batches]
-        if all(turns.are_kept(batch, program.devices) for batch in packed):
-            assert not any(oracle(program))
-            kept += len({row.stream for row in program.rows if row.kind <= events.WRITE_SOME}) > 1
-    assert kept > 10
 
 
 def test_overlap_and_cover_agree_with_byte_sets():

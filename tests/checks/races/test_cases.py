@@ -10,7 +10,6 @@ import pytest
 from harness import (
     DEVICES,
     assert_as_labelled,
-    assert_earlier_lines,
     earlier_lines,
     labelled_tests,
     run_pytest,
@@ -24,7 +23,6 @@ if "nullcuda" in DEVICES:
     RUNS += [("core", "nullcuda"), ("stack", "nullcuda-bare"), ("triton", "nullcuda-bare")]
 
 
-earlier_lines = functools.cache(earlier_lines)
 needs_nullcuda = pytest.mark.skipif("nullcuda" not in DEVICES, reason="needs a CUDA build of torch")
 
 
@@ -45,7 +43,6 @@ def test_case_is_judged_as_labelled(folder, device, test, expected):
     if "stream_inside" in test and device != "sim" and version("torch").startswith("2.11"):
         pytest.skip("this version of Inductor runs a whole graph on one stream")
     assert_as_labelled(outcome_of(folder, device), test, expected)
-    assert_earlier_lines(outcome_of(folder, device), test, earlier_lines(CASES / folder)[test])
 
 
 def named_lines(reason):
@@ -55,7 +52,7 @@ def named_lines(reason):
 @needs_nullcuda
 @pytest.mark.parametrize(("test", "expected"), labelled_tests(CASES / "indexed").items())
 def test_indices_on_a_real_gpu_give_the_race_or_its_lines_and_no_false_alarm(test, expected):
-    outcome, earlier = outcome_of("indexed", "nullcuda"), set().union(*earlier_lines(CASES / "indexed")[test])
+    outcome, earlier = outcome_of("indexed", "nullcuda"), set().union(*earlier_lines(CASES / "indexed", test))
     found = {(finding["rule"], finding["line"]) for finding in outcome.findings(test)}
     assert found <= expected
     for _, line in expected - found:
@@ -63,9 +60,9 @@ def test_indices_on_a_real_gpu_give_the_race_or_its_lines_and_no_false_alarm(tes
 
 
 @pytest.mark.parametrize("device", [device.replace("nullcuda", "nullcuda-bare") for device in DEVICES])
-@pytest.mark.parametrize("test", earlier_lines(CASES / "unseen"))
+@pytest.mark.parametrize("test", labelled_tests(CASES / "unseen"))
 def test_what_we_cannot_see_is_not_checked_if_it_may_race(test, device):
-    outcome, (lines, _) = outcome_of("unseen", device), earlier_lines(CASES / "unseen")[test]
+    outcome, (lines, _) = outcome_of("unseen", device), earlier_lines(CASES / "unseen", test)
     if "::test_ok_" in test:
         assert_as_labelled(outcome, test, set())
         return

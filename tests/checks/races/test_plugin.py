@@ -123,11 +123,10 @@ def test_fork():
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 3
 
 def test_our_fault(monkeypatch, request):
-    monkeypatch.setattr(Detector, "_order", None)
-    side = two_streams(10, torch.zeros(4, device="cuda"))
-    torch.ones(4, device="cuda")
-    with torch.cuda.stream(side):  # Only streams that overlap reach the detector.
-        torch.ones(4, device="cuda")
+    monkeypatch.setattr(Detector, "_footprint", None)  # Native code calls back to it.
+    values = torch.zeros(4, device="cuda")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        values.neg()
 
 def test_after_our_fault():
     two_streams(10, torch.zeros(4, device="cuda"))

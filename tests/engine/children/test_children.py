@@ -34,6 +34,7 @@ def simulated():
 def assert_race(outcome, test, ending):
     (finding,) = outcome.findings(f"::{test}")
     assert (finding["rule"], finding["path"], finding["line"]) == ("stream-race", "workers.py", LINE)
+    assert (finding["related"]["path"], finding["related"]["line"]) == ("workers.py", LINE - 1)
     assert finding["message"].replace("ForkServer", "Fork").endswith(ending)
     assert outcome.outcomes[finding["nodeid"]] == "failed"
 
@@ -132,7 +133,14 @@ def test_a_child_that_lacks_the_plugin_runs_unchecked(simulated):
 
 def test_a_fork_does_not_repeat_its_parents_findings(simulated):
     assert_race(simulated, "test_race_before_a_fork", "may still be writing")
-    assert KILLED in simulated.unchecked("test_killed_after_the_parent_used_the_gpu")[0]
+    assert KILLED in str(simulated.unchecked("test_killed_after_the_parent_used_the_gpu"))
+
+
+def test_a_fork_that_a_gpu_would_refuse_is_not_checked(simulated):
+    for test in ("test_fork_after_asking_for_a_gpu", "test_race_before_a_fork"):
+        (reason,) = simulated.unchecked(test)[:1]
+        assert "a fork of a process that has started CUDA" in reason and "spawn" in reason
+    assert simulated.outcomes["test_simulated.py::test_fork_after_asking_for_a_gpu"] == "passed"
 
 
 def test_under_xdist():
@@ -193,8 +201,8 @@ def test_the_child_of_a_launch_script_is_reached_through_torchs_entry_point(simu
 
 def test_a_child_can_exit_from_a_signal_handler_that_interrupts_us(simulated):
     assert simulated.outcomes["test_simulated.py::test_exit_from_a_signal_handler"] == "passed"
-    assert KILLED in simulated.unchecked("test_exit_from_a_signal_handler")[0]
+    assert KILLED in str(simulated.unchecked("test_exit_from_a_signal_handler"))
 
 
 def test_a_tensor_that_two_processes_share_is_not_checked(simulated):
-    assert "shares a CUDA tensor" in simulated.unchecked("test_shared_tensor")[0]
+    assert "shares a CUDA tensor" in str(simulated.unchecked("test_shared_tensor"))

@@ -6,8 +6,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from pytest_gpucheck.checks.launches.reading.lexer import Token
-from pytest_gpucheck.checks.launches.reading.source import SourceFile
+from pytest_gpucheck.checks.launches.reading.source import SourceFile, Token
 
 _NOTHING_MORE = re.compile(
     r"(?:\s*/\*(?:(?!\*/).)*\*/)*\s*(?:(?P<comment>//.*(?<![\\\s]))|(?P<splice>\\))?\s*"

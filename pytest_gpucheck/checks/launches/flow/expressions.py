@@ -9,10 +9,11 @@ from collections.abc import Collection, Iterator
 from pytest_gpucheck.checks.launches import vocabulary
 from pytest_gpucheck.checks.launches.flow.graph import Body, Graph, Kind, Node
 from pytest_gpucheck.checks.launches.flow.statements import StatementReader, Targets
+from pytest_gpucheck.checks.launches.reading.brackets import Tokens
 from pytest_gpucheck.checks.launches.reading.expansion import Expansion, expand
-from pytest_gpucheck.checks.launches.reading.lexer import CLOSERS, OPENERS, Token, Tokens, is_name
+from pytest_gpucheck.checks.launches.reading.lexer import CLOSERS, OPENERS, is_name
 from pytest_gpucheck.checks.launches.reading.outline import Signature, read_head
-from pytest_gpucheck.checks.launches.reading.source import Definition
+from pytest_gpucheck.checks.launches.reading.source import Definition, Token
 from pytest_gpucheck.checks.launches.reading.symbols import Call, View
 from pytest_gpucheck.checks.launches.reading.syntax import (
     STATEMENT_KEYWORDS,

@@ -9,8 +9,7 @@ from enum import Enum, auto
 from functools import cached_property
 
 from pytest_gpucheck.checks.launches.reading.directives import Fact
-from pytest_gpucheck.checks.launches.reading.lexer import Token
-from pytest_gpucheck.checks.launches.reading.source import Definition, SourceFile
+from pytest_gpucheck.checks.launches.reading.source import Definition, SourceFile, Token
 from pytest_gpucheck.checks.launches.reading.symbols import Call
 
 

@@ -16,7 +16,7 @@ from pytest_gpucheck.checks.launches.limits import (
     Unreadable,
 )
 from pytest_gpucheck.checks.launches.reading.directives import Fact
-from pytest_gpucheck.checks.launches.reading.lexer import Token
+from pytest_gpucheck.checks.launches.reading.source import Token
 from pytest_gpucheck.checks.launches.vocabulary import BINDING_BLOCKS, DRIVER_LAUNCHES, sounds_like_a_check
 
 Cause = Literal["launch", "cleared", "left", "dropped"]

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field, replace
 
 from pytest_gpucheck.checks.launches.flow.graph import Graph, Kind, Node
 from pytest_gpucheck.checks.launches.limits import MAX_NESTING, TOO_DEEP, Unreadable
+from pytest_gpucheck.checks.launches.reading.brackets import Tokens
 from pytest_gpucheck.checks.launches.reading.directives import Fact
-from pytest_gpucheck.checks.launches.reading.lexer import ELSE, IF, OPENERS, Tokens, is_name
+from pytest_gpucheck.checks.launches.reading.lexer import ELSE, IF, OPENERS, is_name
 from pytest_gpucheck.checks.launches.reading.outline import SCOPE_KEYWORDS
 from pytest_gpucheck.checks.launches.reading.syntax import STATEMENT_KEYWORDS
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from pytest_gpucheck.checks.launches.reading.lexer import CHEVRONS, IF, Token, Tokens, is_name
+from pytest_gpucheck.checks.launches.reading.brackets import Tokens
+from pytest_gpucheck.checks.launches.reading.lexer import CHEVRONS, IF, is_name
 from pytest_gpucheck.checks.launches.reading.sites import Site, Written
+from pytest_gpucheck.checks.launches.reading.source import Token
 from pytest_gpucheck.checks.launches.reading.symbols import View
 from pytest_gpucheck.checks.launches.reading.syntax import CASTS, names_something
 from pytest_gpucheck.checks.launches.vocabulary import DRIVER_LAUNCHES, HIP_LAUNCH

@@ -8,17 +8,9 @@ from itertools import pairwise
 
 from pytest_gpucheck.checks.launches import limits
 from pytest_gpucheck.checks.launches.limits import Unreadable
-from pytest_gpucheck.checks.launches.reading.lexer import (
-    CHEVRONS,
-    ELSE,
-    ENDIF,
-    IF,
-    MARKERS,
-    Token,
-    Tokens,
-    is_name,
-)
-from pytest_gpucheck.checks.launches.reading.source import Definition
+from pytest_gpucheck.checks.launches.reading.brackets import Tokens
+from pytest_gpucheck.checks.launches.reading.lexer import CHEVRONS, ELSE, ENDIF, IF, MARKERS, is_name
+from pytest_gpucheck.checks.launches.reading.source import Definition, Token
 from pytest_gpucheck.checks.launches.reading.symbols import View
 from pytest_gpucheck.checks.launches.vocabulary import LAUNCH_CALLS, RETURNS_STATUS
 

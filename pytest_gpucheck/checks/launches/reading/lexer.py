@@ -3,15 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from pytest_gpucheck.api import cpp
-from pytest_gpucheck.checks.launches.limits import MAX_NESTING, TOO_DEEP, Unreadable
-
-if TYPE_CHECKING:
-    from pytest_gpucheck.checks.launches.reading.source import SourceFile
 
 # One character stands in for each conditional directive, so that it is a token like any other.
 IF, ELSE, ENDIF = "\x01", "\x02", "\x03"
@@ -21,19 +14,8 @@ OPENERS = {"(": ")", "[": "]", "{": "}", IF: ENDIF}
 CLOSERS = frozenset(OPENERS.values())
 
 _SPACED_CHEVRONS = re.compile(r"<(\s*)<(\s*)<")
-_TOKEN = re.compile(r"""\d[\w.']*|[\w$]+|"[ ]*"|<<<|::|->|\.\.\.|\#\#|&&|\|\||[-=!<>+*/|&^%]=|\S""")
+TOKEN = re.compile(r"""\d[\w.']*|[\w$]+|"[ ]*"|<<<|::|->|\.\.\.|\#\#|&&|\|\||[-=!<>+*/|&^%]=|\S""")
 _BLANK_PUNCTUATION = bytes(code if chr(code).isalnum() or code == ord("_") else 32 for code in range(128))
-
-
-@dataclass(slots=True, eq=False)
-class Token:
-    text: str
-    start: int
-    file: SourceFile
-
-    @property
-    def end(self) -> int:
-        return self.start + len(self.text)
 
 
 def code_of(content: str) -> str:
@@ -47,12 +29,8 @@ def code_of(content: str) -> str:
     return _SPACED_CHEVRONS.sub(join, code)
 
 
-def tokenize(code: str, start: int, end: int, file: SourceFile) -> list[Token]:
-    return [Token(match[0], match.start(), file) for match in _TOKEN.finditer(code, start, end)]
-
-
 def split_tokens(code: str) -> list[str]:
-    return _TOKEN.findall(code)
+    return TOKEN.findall(code)
 
 
 def words_of(text: str) -> frozenset[str]:
@@ -62,94 +40,3 @@ def words_of(text: str) -> frozenset[str]:
 
 def is_name(text: str) -> bool:
     return text[:1].isalpha() or text[:1] == "_"
-
-
-class Tokens:
-    """A run of tokens whose brackets are matched. `texts` has an empty string past either end."""
-
-    def __init__(self, tokens: Sequence[Token]) -> None:
-        self.tokens = tokens
-        self.texts = [token.text for token in tokens] + ["", "", ""]
-        self.partner: dict[int, int] = {}
-        opened: list[int] = []
-        for index, text in enumerate(self.texts):
-            if text in OPENERS:
-                opened.append(index)
-                if len(opened) > MAX_NESTING:
-                    raise Unreadable(TOO_DEEP)
-            elif text in CLOSERS:
-                if not opened or OPENERS[self.texts[opened[-1]]] != text:
-                    raise Unreadable("its brackets do not balance")
-                self.partner[index] = opener = opened.pop()
-                self.partner[opener] = index
-        if opened:
-            raise Unreadable("its brackets do not balance")
-
-    def __len__(self) -> int:
-        return len(self.tokens)
-
-    def after(self, index: int) -> int:
-        """The next index at the same level of brackets."""
-        return self.partner[index] + 1 if self.texts[index] in OPENERS else index + 1
-
-    def find(self, text: str, start: int, end: int) -> int:
-        """The first `text` outside brackets, or `end`."""
-        while start < end and self.texts[start] != text:
-            start = self.after(start)
-        return min(start, end)
-
-    def after_template_arguments(self, index: int) -> int:
-        """The index past `<...>` if that starts at `index`, else `index`."""
-        depth, at = 0, index
-        for _ in range(256 if self.texts[index] == "<" else 0):
-            text = self.texts[at]
-            if text in CLOSERS or text in ("", ";", "{", "=", CHEVRONS):
-                break
-            depth += (text == "<") - (text == ">")
-            at = self.after(at)
-            if not depth:
-                return at
-        return index
-
-    def before_template_arguments(self, index: int) -> int:
-        """The index before `<...>` if that ends at `index`, else `index`."""
-        depth, at = 0, index
-        for _ in range(256 if self.texts[index] == ">" else 0):
-            text = self.texts[at]
-            if text in OPENERS or text in ("", ";"):
-                break
-            depth += (text == ">") - (text == "<")
-            at = (self.partner[at] if text in CLOSERS else at) - 1
-            if not depth:
-                return at
-        return index
-
-    def qualified_start(self, index: int) -> int:
-        """Where the expression `a::b<c>::d.e` starts that ends with the name at `index`."""
-        while (joint := self.texts[index - 1]) in ("::", ".", "->", "template", "##"):
-            if joint == "template":
-                index -= 1
-                continue
-            owner = self.before_template_arguments(index - 2)
-            while joint != "::" and self.texts[owner] in (")", "]"):
-                owner = self.partner[owner] - 1
-            if not is_name(self.texts[owner]) or self.texts[owner] in ("return", "else", "do"):
-                return index - 1
-            index = owner
-        return index
-
-    def arguments(self, start: int, end: int) -> list[range]:
-        """Splits at the commas that are outside brackets and template arguments."""
-        parts, first, index = [], start, start
-        while index < end:
-            text = self.texts[index]
-            if text == ",":
-                parts.append(range(first, index))
-                first = index + 1
-            elif text == "<" and is_name(self.texts[index - 1]):
-                past = self.after_template_arguments(index)
-                if index < past <= end and (past == end or self.texts[past] in ("(", "::", "{", ",")):
-                    index = past
-                    continue
-            index = self.after(index)
-        return [*parts, range(first, end)] if end > start else []

@@ -8,17 +8,10 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from pytest_gpucheck.checks.launches.reading.brackets import Tokens
 from pytest_gpucheck.checks.launches.reading.expansion import keep_whole_groups
-from pytest_gpucheck.checks.launches.reading.lexer import (
-    CHEVRONS,
-    CLOSERS,
-    MARKERS,
-    OPENERS,
-    Token,
-    Tokens,
-    is_name,
-)
-from pytest_gpucheck.checks.launches.reading.source import Definition, SourceFile
+from pytest_gpucheck.checks.launches.reading.lexer import CHEVRONS, CLOSERS, MARKERS, OPENERS, is_name
+from pytest_gpucheck.checks.launches.reading.source import Definition, SourceFile, Token
 from pytest_gpucheck.checks.launches.reading.syntax import LaunchSyntax, read_launch
 from pytest_gpucheck.checks.launches.vocabulary import LAUNCH_CALLS
 

@@ -22,13 +22,24 @@ from pytest_gpucheck.checks.launches.reading.directives import (
     MacroLine,
     read_directives,
 )
-from pytest_gpucheck.checks.launches.reading.lexer import CHEVRONS, Token
+from pytest_gpucheck.checks.launches.reading.lexer import CHEVRONS
 from pytest_gpucheck.checks.launches.reading.outline import Signature, find_functions
 from pytest_gpucheck.checks.launches.vocabulary import LAUNCH_CALLS
 
 _MAY_LAUNCH = re.compile(r"<\s*<\s*<"), re.compile(r"Launch(?:Cooperative)?Kernel")
 _CALLED = re.compile(r"\b\w+(?=\s*[(<])")
 _MAY_CHECK = re.compile("LastError|_KERNEL_LAUNCH_CHECK")
+
+
+@dataclass(slots=True, eq=False)
+class Token:
+    text: str
+    start: int
+    file: SourceFile
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.text)
 
 
 @dataclass(eq=False)
@@ -44,7 +55,8 @@ class Definition:
 
     @cached_property
     def tokens(self) -> list[Token]:
-        return [token for span in self.spans for token in lexer.tokenize(self.code, *span, self.file)]
+        found = (match for span in self.spans for match in lexer.TOKEN.finditer(self.code, *span))
+        return [Token(match[0], match.start(), self.file) for match in found]
 
     @cached_property
     def words(self) -> frozenset[str]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from pytest_gpucheck.checks.launches.reading.lexer import CHEVRONS, CLOSERS, Tokens, is_name, words_of
+from pytest_gpucheck.checks.launches.reading.brackets import Tokens
+from pytest_gpucheck.checks.launches.reading.lexer import CHEVRONS, CLOSERS, is_name, words_of
 from pytest_gpucheck.checks.launches.vocabulary import IGNORES_VALUE
 
 STATEMENT_KEYWORDS = words_of("if else for while do switch case default return break continue goto try")

@@ -38,7 +38,7 @@ _FLOAT8 = {
 @functools.cache
 def module() -> Any:
     enums = {"numerics_enums.h": header("numerics", c_constants(Kinds), c_constants(Trait))}
-    return load_module("gpucheck_screen", build("screen", Path(__file__).parents[1] / "native", enums))
+    return load_module("gpucheck_screen", build("screen", [Path(__file__).parents[1] / "native"], enums))
 
 
 def operand(fields: tuple[Any, ...]) -> Operand:

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
-from pytest_gpucheck.device.simulator import holding
 from pytest_gpucheck.device.simulator.distributed import host
 from pytest_gpucheck.device.simulator.distributed.lanes import Lane
 from pytest_gpucheck.device.simulator.distributed.transport import Transfer
+from pytest_gpucheck.device.simulator.holding.bridge import Bridge
 from pytest_gpucheck.device.simulator.holding.views import View
 from pytest_gpucheck.device.simulator.patching import cuda
 
@@ -21,7 +21,7 @@ _IN_PLACE = ("allreduce", "reduce_", "broadcast")
 
 def before_transfer(lane: Lane) -> None:
     """For one that is not held back: whatever it comes after runs first."""
-    if not (bridge := holding.current):
+    if not (bridge := Bridge.current):
         return
     with bridge.entered() as schedule:
         schedule.finish_event(_IN_ORDER)
@@ -30,7 +30,7 @@ def before_transfer(lane: Lane) -> None:
 
 
 def is_concerned() -> bool:
-    if not (bridge := holding.current):
+    if not (bridge := Bridge.current):
         return False
     with bridge.entered() as schedule:
         return bool(schedule.pending) or schedule.is_held(bridge.site())
@@ -46,7 +46,7 @@ def queue(
     writes: Sequence[Tensor],
 ) -> Transfer:
     """As `Lane.queue`, but the whole collective is one piece of the stream's work."""
-    bridge = holding.current
+    bridge = Bridge.current
     assert bridge
     in_place = name.startswith(_IN_PLACE) and not name.startswith("reduce_scatter")
     same_arguments, same_uses, same_writes = host.all_by_address(arguments, list(uses), list(writes))

@@ -19,11 +19,12 @@ import torch
 from torch import Tensor
 
 from pytest_gpucheck.device.distributed import calls, methods
-from pytest_gpucheck.device.simulator import holding, shadow
+from pytest_gpucheck.device.simulator import shadow
 from pytest_gpucheck.device.simulator.distributed import host, mailbox
 from pytest_gpucheck.device.simulator.distributed.bindings import c10d, replace_method
 from pytest_gpucheck.device.simulator.distributed.stalls import Wait
 from pytest_gpucheck.device.simulator.distributed.transport import Transfer
+from pytest_gpucheck.device.simulator.holding.bridge import Bridge
 from pytest_gpucheck.device.simulator.library import native
 from pytest_gpucheck.device.simulator.patching import C, cuda, replace_bindings
 from pytest_gpucheck.device.unobserved import unobserved
@@ -129,7 +130,7 @@ class Work(c10d.Work):  # type: ignore[misc,name-defined]
         else:
             calls.announce_wait(numbers, waiter)
         self._lane.complete(self._transfer, Wait((), not waiter or is_on_default_stream(device), timeout))
-        if holding.current and methods.wait_holds_host(timeout):
+        if Bridge.current and methods.wait_holds_host(timeout):
             with unobserved():
                 self._end.synchronize()
         self._stash.clear()

@@ -63,7 +63,7 @@ def _answer(name: str, arguments: tuple[int, ...]) -> tuple[int, bytes]:
 
 @functools.cache
 def _native() -> ctypes.PyDLL:
-    path = build("bridge", Path(__file__).with_name("native"), {"allocator_slots.h": _allocator_slots()})
+    path = build("bridge", [Path(__file__).with_name("native")], {"allocator_slots.h": _allocator_slots()})
     native = ctypes.PyDLL(str(path))
     native.bridge_connect(ctypes.py_object(never_compiled(_answer, callees=True)))
     gaps.add_source(calls.lasting_gaps)

@@ -9,10 +9,9 @@ import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from ctypes import CFUNCTYPE, POINTER, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
-from typing import Any
+from typing import Any, ClassVar
 
 from pytest_gpucheck.device.holding import Overtaking
-from pytest_gpucheck.device.simulator import holding
 from pytest_gpucheck.device.simulator.holding.effects import Effects
 from pytest_gpucheck.device.simulator.holding.schedule import Schedule, Work
 from pytest_gpucheck.device.simulator.holding.views import View
@@ -50,7 +49,7 @@ _run_later = CFUNCTYPE(None, c_void_p)(("gpucheck_holding_run_later", _without_g
 
 def _answer(name: str, *arguments: Any) -> Any:
     """A fault of ours ends the holding, and the test goes on."""
-    if not (bridge := holding.current):
+    if not (bridge := Bridge.current):
         return True
     with bridge.entered():
         try:
@@ -74,6 +73,9 @@ def fail_later(error: BaseException) -> None:
 
 
 class Bridge:
+    # While there is one, work that is not an operator's kernel must go through it too.
+    current: ClassVar[Bridge | None] = None
+
     def __init__(self, tap: Tap, is_held: Callable[[int], bool]) -> None:
         self.fault: Exception | None = None  # One of ours, after which nothing is held back.
         self._tap = tap
@@ -82,7 +84,7 @@ class Bridge:
         self._lock = threading.RLock()
         self._entries = 0
         self._closed = threading.Event()
-        holding.current = self
+        Bridge.current = self
         _start((c_void_p * len(_callbacks))(*(ctypes.cast(one, c_void_p) for one in _callbacks)))
         _thread.start_new_thread(self._get_on_when_idle, ())  # Unknown to `threading.enumerate`.
 
@@ -97,10 +99,10 @@ class Bridge:
     def close(self) -> None:
         """Runs what is left."""
         self._closed.set()
-        if holding.current is self:
+        if Bridge.current is self:
             self.finish_all()
             _stop()
-            holding.current = None
+            Bridge.current = None
 
     # For work that is not an operator's kernel
 
@@ -115,7 +117,7 @@ class Bridge:
                 _set_behind((c_int64 * len(numbers))(*numbers), len(numbers) // 2)
 
     def finish_all(self) -> None:
-        if holding.current is self:
+        if Bridge.current is self:
             _answer("finish_all")
 
     def site(self) -> int:

@@ -122,8 +122,8 @@ inline void install_backend() {
   memcpy((void*)&at::detail::getCUDAHooks(), (void*)new Hooks, sizeof(void*));
   SetAllocator(kCUDA, &device_memory, UINT8_MAX);
   at::setHostAllocator(kCUDA, &pinned_memory, UINT8_MAX);
-  auto unlock = [] { state_mutex.unlock(); };
-  pthread_atfork([] { state_mutex.lock(); }, unlock, unlock);
+  auto unlock = [] { forever<Gaps>().mutex.unlock(), state_mutex.unlock(); };
+  pthread_atfork([] { state_mutex.lock(), forever<Gaps>().mutex.lock(); }, unlock, unlock);
 }
 
 }  // namespace simulator

@@ -1,4 +1,4 @@
-// What the bindings call in kernels.cpp. It names no type of torch's, so that editing a kernel compiles only that.
+// What the bindings call in kernels.cpp.
 #pragma once
 #include <cstdint>
 #include <string>

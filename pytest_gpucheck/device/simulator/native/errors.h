@@ -40,10 +40,6 @@ enum CudaError {
 // After a device-side assert, every later call of the process fails.
 inline std::atomic<const std::string*> sticky_error = nullptr;
 
-inline void check_context() {
-  if (auto* text = sticky_error.load()) fail(kAssert, *text);
-}
-
 struct Gaps {
   std::string prefix;
   std::set<std::string> asked_for;
@@ -55,6 +51,13 @@ inline void note_gap(const std::string& feature) {
   auto& gaps = forever<Gaps>();
   std::lock_guard lock(gaps.mutex);
   gaps.asked_for.insert(feature);
+}
+
+inline bool is_bad_fork = false;  // The process is a fork of one that had started CUDA.
+
+inline void check_context() {
+  if (auto* text = sticky_error.load()) fail(kAssert, *text);
+  if (is_bad_fork) note_gap("a fork of a process that has started CUDA, and neither does a GPU. Use the spawn start method");
 }
 
 [[noreturn]] inline void not_simulated(const std::string& feature) {

@@ -1,17 +1,19 @@
-// What Python sees of the simulator. The units are few, since torch's headers take most of the time to compile.
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
+// What Python sees of the simulator.
+#include <c10/util/Registry.h>
 
 #include <thread>
-#include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 
 #include "backend.h"
 #include "entries.h"
 #include "graphs.h"
+#include "python.h"
 #include "workspaces.h"
 
-namespace py = pybind11;
-using namespace py::literals;
+// From reducer_timer.hpp, which includes all of the profiler. A timer only passes through our hands.
+namespace c10d {
+struct AnyTimer {};
+c10::Registry<c10::DeviceType, std::unique_ptr<AnyTimer>, c10::Device>* TimerRegistry();
+}  // namespace c10d
 
 namespace simulator {
 namespace {
@@ -97,97 +99,113 @@ uintptr_t weak_storage_at(uintptr_t address) {
 }
 
 // A CPU build refuses to construct torch.cuda.FloatTensor and its kin by this flag alone.
-void unlock_legacy_type(py::object type) {
+void unlock_legacy_type(PyObject* type, PyObject* dtype, PyObject* layout) {
   struct TensorType {
     PyTypeObject type;
     PyObject *dtype, *layout;
     bool is_cuda;
   };
-  auto* fields = reinterpret_cast<TensorType*>(type.ptr());
-  if (fields->dtype == type.attr("dtype").ptr() && fields->layout == type.attr("layout").ptr()) fields->is_cuda = false;
+  auto* fields = reinterpret_cast<TensorType*>(type);
+  if (fields->dtype == dtype && fields->layout == layout) fields->is_cuda = false;
 }
 
 // A Python object that any thread may drop.
-std::shared_ptr<py::object> shared(py::object object) {
-  return {new py::object(std::move(object)), [](py::object* dropped) {
+std::shared_ptr<PyObject> shared(PyObject* object) {
+  return {Py_NewRef(object), [](PyObject* dropped) {
             if (!Py_IsInitialized()) return;
-            py::gil_scoped_acquire gil;
-            delete dropped;
+            python::WithGil gil;
+            Py_DECREF(dropped);
           }};
 }
 
 // For kernels that bypass the dispatcher. It is called before the kernel first runs.
-void capture_call(py::function kernel, const std::vector<uintptr_t>& storages) {
+void capture_call(PyObject* kernel, const std::vector<uintptr_t>& storages) {
   Graph* graph = Graph::capturing(current_stream());
   if (!graph) return;
   for (uintptr_t address : storages) graph->will_write(storage_at(address));
-  graph->add_kernel(current_stream(), [kernel = shared(std::move(kernel))] {
-    py::gil_scoped_acquire gil;
-    (*kernel)();
+  graph->add_kernel(current_stream(), [kernel = shared(kernel)] {
+    python::WithGil gil;
+    python::Owned result{python::checked(PyObject_CallNoArgs(kernel.get()))};
   });
 }
 
-auto list_segments() {
-  using BlockRow = std::tuple<uintptr_t, size_t, size_t, int, uint64_t>;
-  std::vector<std::tuple<int, uintptr_t, size_t, StreamId, bool, PoolId, std::vector<BlockRow>>> rows;
-  std::lock_guard lock(state_mutex);
+// Making Python objects can free a tensor, so the lock is released first.
+PyObject* list_segments() {
+  struct Row {
+    Stream stream;
+    const char* start;
+    size_t size;
+    bool small;
+    PoolId pool;
+    std::vector<std::array<uint64_t, 5>> blocks{};
+  };
+  std::vector<Row> rows;
+  std::unique_lock lock(state_mutex);
   for (auto& [start, segment] : device_memory.segments) {
-    std::vector<BlockRow> blocks;
+    rows.push_back({segment.stream, start, segment.size, segment.small, segment.pool});
     for (Block* block = segment.first; block; block = block->next)
-      blocks.emplace_back(uintptr_t(block->start), block->size, block->requested, block->state, block->serial);
-    rows.emplace_back(segment.stream.device_index(), uintptr_t(start), segment.size, segment.stream.id(), segment.small,
-                      segment.pool, std::move(blocks));
+      rows.back().blocks.push_back({uintptr_t(block->start), block->size, block->requested, block->state, block->serial});
   }
-  return rows;
+  lock.unlock();
+  return python::to(rows | std::views::transform([](const Row& row) {
+    return Py_BuildValue("ikklN(KK)N", row.stream.device_index(), row.start, row.size, row.stream.id(), python::to(row.small),
+                         row.pool.first, row.pool.second, python::to(row.blocks));
+  }));
 }
 
-void set_historian(py::object callback) {
-  static py::object& historian = forever<py::object>();
-  historian = callback;
-  device_memory.historian = callback.is_none() ? nullptr : +[](const Block& block, bool allocated) {
+void set_historian(PyObject* callback) {
+  static PyObject* historian = nullptr;
+  Py_XSETREF(historian, Py_NewRef(callback));
+  device_memory.historian = callback == Py_None ? nullptr : +[](const Block& block, bool allocated) {
     if (!Py_IsInitialized()) return;
-    py::gil_scoped_acquire gil;
-    py::error_scope pending;  // Tensors are freed while exceptions propagate.
+    python::WithGil gil;
+    PyObject *type, *pending, *traceback;
+    PyErr_Fetch(&type, &pending, &traceback);  // Tensors are freed while exceptions propagate.
     Stream stream = block.segment->stream;
-    try {
-      historian(allocated, block.serial, int(stream.device_index()), uintptr_t(block.start), block.requested, stream.id());
-    } catch (py::error_already_set& error) {
-      error.discard_as_unraisable("gpucheck's memory history");
-    }
+    PyObject* result = PyObject_CallFunction(historian, "Nkikkl", python::to(allocated), block.serial, stream.device_index(),
+                                             block.start, block.requested, stream.id());
+    if (result) Py_DECREF(result);
+    else PyErr_WriteUnraisable(historian);
+    PyErr_Restore(type, pending, traceback);
   };
 }
 
-py::dict host_stats() {
+PyObject* host_stats() {
   at::HostStats stats = pinned_memory.get_stats();
   auto row = [](const CachingAllocator::Stat& stat) {
-    return py::dict("current"_a = stat.current, "peak"_a = stat.peak, "allocated"_a = stat.allocated, "freed"_a = stat.freed);
+    return Py_BuildValue("{slslslsl}", "current", stat.current, "peak", stat.peak, "allocated", stat.allocated, "freed", stat.freed);
   };
-  return py::dict("allocations"_a = row(stats.allocations), "allocated_bytes"_a = row(stats.allocated_bytes),
-                  "active_requests"_a = row(stats.active_requests), "active_bytes"_a = row(stats.active_bytes),
-                  "num_host_alloc"_a = stats.num_host_alloc, "num_host_free"_a = stats.num_host_free);
+  return Py_BuildValue("{sNsNsNsNslsl}", "allocations", row(stats.allocations), "allocated_bytes", row(stats.allocated_bytes),
+                       "active_requests", row(stats.active_requests), "active_bytes", row(stats.active_bytes),
+                       "num_host_alloc", stats.num_host_alloc, "num_host_free", stats.num_host_free);
 }
 
-void raise_as_torch_does(std::exception_ptr thrown) {
-  auto raise = [](const char* type, const Error& error) {
-    PyErr_SetString(py::module_::import("torch").attr(type).ptr(), error.what_without_backtrace());
-  };
-  try {
-    std::rethrow_exception(thrown);
-  } catch (const AcceleratorError& error) {
-    raise("AcceleratorError", error);
-  } catch (const OutOfMemoryError& error) {
-    raise("OutOfMemoryError", error);
-  } catch (const NotImplementedError& error) {
-    PyErr_SetString(PyExc_NotImplementedError, error.what_without_backtrace());
-  } catch (const Error& error) {
-    PyErr_SetString(PyExc_RuntimeError, error.what_without_backtrace());
-  }
+struct Module {
+  void def(const char* name, auto function) { python::define(object, name, +function); }
+  PyObject* object;
+};
+
+void bind_setup(Module m) {
+  m.def("install", install);
+  m.def("register_kernels", register_kernels);
+  m.def("read_operator_rules", read_operator_rules);
+  m.def("attention_fits", attention_fits);
+  m.def("kernels_work", kernels_work);
+  m.def("drain_autograd_threads", [] {
+    python::WithoutGil released;
+    drain_autograd_threads();
+  });
+  m.def("take_gaps", [] {
+    std::lock_guard lock(forever<Gaps>().mutex);
+    return std::exchange(forever<Gaps>().asked_for, {});
+  });
 }
 
-void bind_devices(py::module_& m) {
+void bind_devices(Module m) {
   m.def("device_count", [] { return device_count; });
   m.def("current_device", [] { return int(gpu().index()); });
   m.def("has_context", [](int device) { return has_context[gpu(device).index()].load(); });
+  m.def("check_context", check_context);
   m.def("current_stream", [](int device) { return current_stream(device).id(); });
   m.def("priority_of", priority_of);
   m.def("is_capturing", [] { return device_count && streams.capture_of(current_stream()); });
@@ -196,15 +214,17 @@ void bind_devices(py::module_& m) {
   m.def("mark_external", [](uintptr_t event) { streams.mark_external(*(Event*)event); });
   m.def("sync_debug_mode", [] { return streams.sync_debug_mode.load(); });
   m.def("set_sync_debug_mode", [](int mode) { streams.sync_debug_mode = mode; });
-  m.def("set_sticky_error", [](std::optional<std::string> text) { sticky_error = text ? new std::string(*text) : nullptr; });
-  m.def("host_seed", host_seed);
+  m.def("set_sticky_error", [](PyObject* text) {
+    sticky_error = text == Py_None ? nullptr : new std::string(python::from<std::string>(text));
+  });
+  m.def("set_bad_fork", [] { is_bad_fork = true; });
 }
 
-void bind_memory(py::module_& m) {
+void bind_memory(Module m) {
   m.def("resize_storage", resize_storage);
   m.def("unlock_legacy_type", unlock_legacy_type);
   m.def("place_in", place_in);
-  m.attr("find_allocation") = uintptr_t(&find_allocation);
+  PyModule_AddObject(m.object, "find_allocation", python::to(uintptr_t(&find_allocation)));
   m.def("weak_storage_at", weak_storage_at);
   m.def("segments", list_segments);
   m.def("set_historian", set_historian);
@@ -226,32 +246,26 @@ void bind_memory(py::module_& m) {
   m.def("reset_peak_host_stats", [] { pinned_memory.reset_peak_stats(); });
 }
 
+void bind_graphs(Module m) {
+  m.def("new_graph", [] { return PyCapsule_New(new Graph, nullptr, [](PyObject* own) { delete (Graph*)PyCapsule_GetPointer(own, nullptr); }); });
+  m.def("begin_graph", [](Graph* graph, PoolId pool) { graph->begin(pool); });
+  m.def("end_graph", [](Graph* graph) { return graph->end(), graph->size(); });
+  m.def("reset_graph", [](Graph* graph) { graph->reset(); });
+  m.def("replay_graph", [](Graph* graph) {
+    python::WithoutGil released;
+    graph->replay();
+  });
+  m.def("capture_call", capture_call);
+  m.def("capture_bytes", [](uintptr_t start, size_t size) { Graph::capturing(current_stream())->will_write((char*)start, size); });
+}
+
 }  // namespace
 }  // namespace simulator
 
-PYBIND11_MODULE(gpucheck_simulator, m) {
+PyMODINIT_FUNC PyInit_gpucheck_simulator() {
   using namespace simulator;
-  py::register_local_exception_translator(raise_as_torch_does);
-  m.def("install", install);
-  m.def("register_kernels", register_kernels);
-  m.def("read_operator_rules", read_operator_rules);
-  m.def("attention_fits", attention_fits);
-  m.def("kernels_work", kernels_work);
-  m.def("drain_autograd_threads", drain_autograd_threads, py::call_guard<py::gil_scoped_release>());
-  m.def("take_gaps", [] {
-    std::lock_guard lock(forever<Gaps>().mutex);
-    return std::exchange(forever<Gaps>().asked_for, {});
-  });
-  bind_devices(m);
-  bind_memory(m);
-  m.def("capture_call", capture_call);
-  m.def("capture_bytes", [](uintptr_t start, size_t size) { Graph::capturing(current_stream())->will_write((char*)start, size); });
-  m.def("check_context", check_context);
-  py::class_<Graph>(m, "Graph", py::module_local())
-      .def(py::init())
-      .def("begin", &Graph::begin)
-      .def("end", &Graph::end)
-      .def("replay", &Graph::replay, py::call_guard<py::gil_scoped_release>())
-      .def("reset", &Graph::reset)
-      .def("size", &Graph::size);
+  static PyModuleDef definition{PyModuleDef_HEAD_INIT, "gpucheck_simulator", nullptr, -1};
+  Module module{PyModule_Create(&definition)};
+  for (auto bind : {bind_setup, bind_devices, bind_memory, bind_graphs}) bind(module);
+  return module.object;
 }

@@ -155,7 +155,7 @@ def library() -> ctypes.CDLL:
     flags = [*_FLAGS, "-fvisibility=hidden", *vector_flags()]
     folder = Path(__file__).with_name("native")
     native = ctypes.CDLL(
-        str(build("ptx-engine", folder, {"enums.h": _header()}, uses_torch=False, flags=flags))
+        str(build("ptx-engine", [folder], {"enums.h": _header()}, uses_torch=False, flags=flags))
     )
     pointer, number = ctypes.c_void_p, ctypes.c_int64
     for function, result, arguments in (

@@ -15,7 +15,17 @@ namespace {
 constexpr size_t FIRST_SWEEP = 4 << 20, MAX_WEIGHT = 256 << 20;  // In bytes, like the two below.
 size_t weight = 0, sweep_at = FIRST_SWEEP;
 int last_id = 0;
-auto& ids = *new std::unordered_map<std::string_view, int>;
+
+// By whole numbers, which is quicker than the library's hash of bytes.
+struct HashNumbers {
+  size_t operator()(std::string_view bytes) const {
+    size_t hash = 0;
+    for (size_t i = 0; i < bytes.size(); i += sizeof(int64_t)) hash = hash * 1000003 + *reinterpret_cast<const int64_t*>(&bytes[i]);
+    return hash;
+  }
+};
+
+auto& ids = *new std::unordered_map<std::string_view, int, HashNumbers>;
 auto& layouts = *new std::unordered_map<int, std::vector<int64_t>>;
 
 std::string_view bytes_of(const auto& numbers) {

@@ -104,6 +104,7 @@ bool tap_has_trace() { return GPUTrace::get_trace() == interpreter; }
 // False if the trace, of which a process has one, is taken.
 bool tap_start() {
   if (GPUTrace::get_trace() && !tap_has_trace()) return false;
+  follow_forks();
   GPUTrace::gpuTraceState = interpreter;
   GPUTrace::haveState = true;
   auto& registered = device_guard_impl_registry[size_t(kCUDA)];

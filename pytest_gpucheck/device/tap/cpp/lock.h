@@ -1,5 +1,6 @@
 #pragma once
 #include <atomic>
+#include <cstdint>
 #include <mutex>
 #include <thread>
 
@@ -23,5 +24,8 @@ inline BriefMutex tables_mutex;
 struct Lock : std::lock_guard<BriefMutex> {
   Lock() : lock_guard(tables_mutex) {}
 };
+
+// The place of a key in a table of 2 ** `bits` recent answers.
+inline size_t slot_of(uint64_t key, int bits) { return key * 0x9E3779B97F4A7C15 >> (64 - bits); }
 
 }  // namespace gpucheck

@@ -43,10 +43,12 @@ void after_fork_in_child() {
   tables_mutex.unlock();
 }
 
-[[maybe_unused]] const int fork_handlers =
-    pthread_atfork([] { tables_mutex.lock(); }, [] { tables_mutex.unlock(); }, after_fork_in_child);
-
 }  // namespace
+
+void follow_forks() {
+  [[maybe_unused]] static const int once =
+      pthread_atfork([] { tables_mutex.lock(); }, [] { tables_mutex.unlock(); }, after_fork_in_child);
+}
 
 int64_t next_tick() { return ++ticks; }
 

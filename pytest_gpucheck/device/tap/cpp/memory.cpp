@@ -42,6 +42,23 @@ bool follows_opaque = false;
 std::atomic<int> open_captures{0};
 thread_local std::vector<std::pair<int, int>> entered_pools;  // A device and a MemPool.
 
+// An operator asks for each of its blocks several times, and the tree is slow to search.
+Blocks::iterator& recent_block(uintptr_t address) {
+  static auto& recent = *new std::vector<Blocks::iterator>(1 << 10, device_blocks.end());
+  return recent[slot_of(address, 10)];
+}
+
+Blocks::iterator starting_at(Blocks& blocks, uintptr_t address) {
+  if (&blocks != &device_blocks) return blocks.find(address);
+  auto& entry = recent_block(address);
+  return entry != blocks.end() && entry->first == address ? entry : entry = blocks.find(address);
+}
+
+Blocks::iterator erase(Blocks& blocks, Blocks::iterator entry) {
+  recent_block(entry->first) = device_blocks.end();
+  return blocks.erase(entry);
+}
+
 Blocks::iterator release(Blocks& blocks, Blocks::iterator entry, int site, int thread) {
   const Block& block = entry->second;
   if (block.is_followed) freed_blocks.insert(freed_blocks.end(), {block.id, site});
@@ -52,7 +69,7 @@ Blocks::iterator release(Blocks& blocks, Blocks::iterator entry, int site, int t
     for (int stream : block.kept_for) log(KEEP_FOR, stream);
     log(FREE, block.storage ? HOST : block.state.owner);
   }
-  return blocks.erase(entry);
+  return erase(blocks, entry);
 }
 
 bool has_ended(const Blocks::value_type& entry) {
@@ -76,6 +93,7 @@ void make_room(Blocks& blocks) {
 
 // By range, since DLPack and NumPy give a block further storages.
 Blocks::iterator containing(Blocks& blocks, uintptr_t address) {
+  if (auto entry = starting_at(blocks, address); entry != blocks.end() && !has_ended(*entry)) return entry;
   for (auto entry = blocks.upper_bound(address); entry != blocks.begin();) {
     if (has_ended(*--entry)) {
       entry = release(blocks, entry, 0, 0);
@@ -105,7 +123,7 @@ std::optional<Access> locate_in_block(const c10::Storage* storage, uintptr_t bas
 
 Block* block_of(const Access& access) {
   Blocks& blocks = access.device() < 0 ? pinned_blocks : device_blocks;
-  auto entry = blocks.find(access.address);
+  auto entry = starting_at(blocks, access.address);
   return entry != blocks.end() && entry->second.id == access.row.subject ? &entry->second : nullptr;
 }
 
@@ -137,7 +155,7 @@ void on_allocation(uintptr_t address, int device, int64_t tick, int site, const 
   int stream = current_stream(device), thread = current_thread();
   Lock lock;
   if (opaque) make_room(device_blocks);
-  Block& block = device_blocks[address] = {++block_count, device, site};
+  Block& block = (recent_block(address) = device_blocks.insert_or_assign(address, Block{++block_count, device, site}).first)->second;
   block.state.owner = stream;
   for (auto [on, pool] : entered_pools) block.pool = on == device ? pool : block.pool;
   if (opaque) block.storage = opaque->getWeakStorageImpl();
@@ -150,13 +168,13 @@ void on_allocation(uintptr_t address, int device, int64_t tick, int site, const 
 void on_free(uintptr_t address, int site) {
   int thread = current_thread();
   Lock lock;
-  auto entry = device_blocks.find(address);
+  auto entry = starting_at(device_blocks, address);
   if (entry != device_blocks.end()) release(device_blocks, entry, site, thread);
 }
 
 void on_record_stream(uintptr_t address, int stream) {
   Lock lock;
-  auto entry = device_blocks.find(address);
+  auto entry = starting_at(device_blocks, address);
   if (entry == device_blocks.end()) return;
   auto& streams = entry->second.kept_for;
   if (std::find(streams.begin(), streams.end(), stream) == streams.end()) streams.push_back(stream);
@@ -164,7 +182,7 @@ void on_record_stream(uintptr_t address, int stream) {
 
 void forget_blocks() {
   Lock lock;
-  device_blocks.clear();
+  while (!device_blocks.empty()) erase(device_blocks, device_blocks.begin());
 }
 
 uintptr_t address_of(const c10::Storage& storage) {

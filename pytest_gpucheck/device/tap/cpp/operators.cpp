@@ -169,10 +169,21 @@ void finish(Call& call, Values outputs) {
   if (call.copy.stream != HOST && !outputs.empty()) end_copy(call, outputs.back().toTensor());
 }
 
+// Torch collects a call's results if this private member says so once `enter` has returned. Most calls are views, or
+// parts of another, and collecting theirs would be a tenth of what checking costs.
+at::StepCallbacks& callbacks_of(at::RecordFunction& record);
+template <auto member>
+struct Expose {
+  friend at::StepCallbacks& callbacks_of(at::RecordFunction& record) { return record.*member; }
+};
+template struct Expose<&at::RecordFunction::step_callbacks_>;
+
 std::unique_ptr<at::ObserverContext> enter(const at::RecordFunction& record) {
   std::unique_ptr<Call> call;
   if (running && !hidden_depth) guarded([&] { call = begin(record); });
-  if (call) current = call.get();
+  if (!call) return nullptr;
+  current = call.get();
+  callbacks_of(const_cast<at::RecordFunction&>(record)).needs_outputs_ = true;
   return call;
 }
 
@@ -222,7 +233,7 @@ bool schema_covers(const Call& custom, const Access& unseen) {
 void start_operators() {
   if (!callback)  // A forked child has its parent's.
     callback = at::addGlobalCallback(
-        at::RecordFunctionCallback(enter, leave).needsInputs(true).needsOutputs(true).scopes({at::RecordScope::FUNCTION}));
+        at::RecordFunctionCallback(enter, leave).needsInputs(true).scopes({at::RecordScope::FUNCTION}));
 }
 
 void stop_operators() {

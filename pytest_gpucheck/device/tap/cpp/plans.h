@@ -27,6 +27,7 @@ struct Plan {
   bool records_stream = false;  // NCCL's send and receive tell the allocator so, behind the dispatcher's back.
   bool waits_first = false;  // It reads a size back, and only then launches the kernel that writes.
   bool autocasts = false;
+  const char* name = nullptr;  // The dispatcher's own string.
 };
 
 struct Correction {
@@ -58,7 +59,7 @@ inline void correct(Plan& plan, const c10::FunctionSchema& schema) {
   }
 }
 
-inline std::unique_ptr<const Plan> make_plan(const c10::OperatorHandle& handle, bool built_in) {
+inline std::unique_ptr<Plan> make_plan(const c10::OperatorHandle& handle, bool built_in) {
   using Key = c10::DispatchKey;
   const auto& schema = handle.schema();
   bool composite = handle.hasKernelForDispatchKey(Key::CompositeImplicitAutograd) &&
@@ -85,20 +86,24 @@ inline std::unique_ptr<const Plan> make_plan(const c10::OperatorHandle& handle, 
 
 // Null for a profiler's label. Operators outside aten can be redefined, so their plans go to `owner`, and are not kept.
 inline const Plan* plan_of(const at::RecordFunction& call, std::unique_ptr<const Plan>& owner) {
-  static auto& by_name_address = *new std::unordered_map<const char*, std::unique_ptr<const Plan>>;
+  static std::atomic<const Plan*> recent[2048];  // A look-up that needs no lock.
+  static auto& by_name_address = *new std::unordered_map<const char*, const Plan*>;
   const char* name = call.name();
+  auto& slot = recent[slot_of(uintptr_t(name), 11)];
+  if (const Plan* plan = slot.load(std::memory_order_acquire); plan && plan->name == name) return plan;
   {
     Lock lock;
-    if (auto found = by_name_address.find(name); found != by_name_address.end()) return found->second.get();
+    if (auto found = by_name_address.find(name); found != by_name_address.end()) return slot = found->second;
   }
   auto full_name = call.operator_name();
   auto handle = full_name ? c10::Dispatcher::singleton().findSchema(*full_name) : std::nullopt;
   if (!handle) return nullptr;
   bool built_in = std::string_view(name).starts_with("aten::");
-  owner = make_plan(*handle, built_in);
-  if (!built_in) return owner.get();
+  auto plan = make_plan(*handle, built_in);
+  plan->name = name;
+  if (!built_in) return (owner = std::move(plan)).get();
   Lock lock;
-  return by_name_address.try_emplace(name, std::move(owner)).first->second.get();
+  return by_name_address[name] = plan.release();
 }
 
 }  // namespace gpucheck

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import contextlib
-import multiprocessing
 import os
 import signal
 import sys
@@ -13,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-from ranks import launch
+from ranks import CONTEXT, launch
 from torch.nn.parallel import DistributedDataParallel
 
 
@@ -346,9 +345,12 @@ def test_bug_devices_hidden_after_cuda_has_started():
     launch(count, place=hide_too_late)
 
 
-def test_ok_nccl_is_told_to_share(monkeypatch):
-    monkeypatch.setenv("NCCL_MULTI_RANK_GPU_ENABLE", "1")
-    launch(count, place=int)
+def agree_to_share(rank):
+    os.environ["NCCL_MULTI_RANK_GPU_ENABLE"] = "1"
+
+
+def test_ok_nccl_is_told_to_share():
+    launch(count, place=agree_to_share)
 
 
 def epochs_under_join(rank):
@@ -398,7 +400,7 @@ def partner_of_the_test(store):
 
 def test_bug_the_test_is_a_rank_itself(tmp_path):
     store = f"file://{tmp_path}/store"
-    partner = multiprocessing.get_context("fork").Process(target=partner_of_the_test, args=(store,))
+    partner = CONTEXT.Process(target=partner_of_the_test, args=(store,))
     partner.start()
     dist.init_process_group("nccl", store, rank=0, world_size=2)
     with contextlib.closing(partner):

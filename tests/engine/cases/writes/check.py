@@ -32,9 +32,6 @@ class Writes(Check):
         self._counting = Counting()
         self._subscription = subscribe(self, self._counting)
 
-    def stop(self):
-        self._subscription.close()
-
     def after_phase(self, test, phase):
         by_site = self._counting.by_site
         for site, count in by_site.most_common():

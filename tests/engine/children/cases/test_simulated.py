@@ -82,6 +82,23 @@ def test_clean_pytest_that_checks_itself(tmp_path):
     assert done.returncode == 1 and "1 test checked, 0 not checked, 1 error" in done.stdout
 
 
+def test_clean_fork_before_the_parent_asks_for_a_gpu():
+    assert torch.cuda.device_count()  # It asks NVML, which starts nothing.
+    run(workers.no_race)
+
+
+def test_fork_after_asking_for_a_gpu():
+    assert torch.cuda.is_available()
+    run(workers.no_race)
+
+
+def test_clean_fork_that_leaves_the_gpu_alone():
+    kept = torch.ones(4, device="cuda")
+    assert len(
+        list(torch.utils.data.DataLoader(range(4), num_workers=1, multiprocessing_context="fork"))
+    ) == len(kept)
+
+
 def test_race_before_a_fork():
     workers.race()
     run(workers.no_race)

@@ -14,7 +14,7 @@ if "nullcuda" in os.environ.get("LD_PRELOAD", ""):
 
 def race(*arguments):
     with torch.cuda.stream(torch.cuda.Stream()):
-        values = torch.ones(8, device="cuda")
+        values = torch.ones(8, device="cuda")  # The earlier access.
     values.sum()  # The race.
     torch.cuda.synchronize()
 

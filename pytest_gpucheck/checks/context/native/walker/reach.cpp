@@ -149,11 +149,11 @@ PyObject* addresses(PyObject*, PyObject* arguments) {
 }
 
 PyMethodDef methods[] = {{"addresses", addresses, METH_VARARGS, nullptr}, {}};
-PyModuleDef definition = {PyModuleDef_HEAD_INIT, "gpucheck_reach", nullptr, -1, methods};
+PyModuleDef definition = {PyModuleDef_HEAD_INIT, "gpucheck_walker", nullptr, -1, methods};
 
 }  // namespace
 
-PyMODINIT_FUNC PyInit_gpucheck_reach() try {
+PyMODINIT_FUNC PyInit_gpucheck_walker() try {
   Owned type = checked(PyObject_GetAttrString(checked(PyImport_ImportModule("torch._C")).get(), "TensorBase"));
   auto descriptor = [&](const char* name) { return checked(PyObject_GetAttrString(type.get(), name)).release(); };
   cdata = descriptor("_cdata"), grad_fn = descriptor("grad_fn"), grad = descriptor("grad"), base = descriptor("_base");

@@ -50,6 +50,6 @@ static PyObject* listen_to(PyObject* module, PyObject* arguments) {
 }
 
 static PyMethodDef methods[] = {{"listen", listen_to, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL}};
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "gpucheck_listen", NULL, -1, methods};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "gpucheck_listener", NULL, -1, methods};
 
-PyMODINIT_FUNC PyInit_gpucheck_listen(void) { return PyModule_Create(&definition); }
+PyMODINIT_FUNC PyInit_gpucheck_listener(void) { return PyModule_Create(&definition); }
