@@ -49,7 +49,7 @@ def test_ok_input_is_kept_until_the_work_is_done():
 
 def test_bug_wait_on_another_stream_releases_the_input():
     gathered, shard = ones(), ones()
-    work = dist.all_gather_into_tensor(gathered, shard, async_op=True)
+    work = dist.all_gather_into_tensor(gathered, shard, async_op=True)  # earlier
     with torch.cuda.stream(torch.cuda.Stream()):
         work.wait()
     del work
@@ -59,7 +59,7 @@ def test_bug_wait_on_another_stream_releases_the_input():
 
 def test_bug_resized_storage_is_not_kept():
     gathered, shard = ones(), ones()
-    work = dist.all_gather_into_tensor(gathered, shard, async_op=True)
+    work = dist.all_gather_into_tensor(gathered, shard, async_op=True)  # earlier
     shard.untyped_storage().resize_(0)  # expect: reuse-race
     ones()
     work.wait()
@@ -74,7 +74,7 @@ def test_ok_future_of_the_result_holds_the_host():
 def test_bug_destroying_a_group_waits_only_for_its_own_calls():
     ours, others, part = ones(), ones(), dist.new_group([0])
     dist.all_reduce(ours, group=part, async_op=True)
-    dist.all_reduce(others, async_op=True)
+    dist.all_reduce(others, async_op=True)  # earlier
     dist.destroy_process_group(part)
     ours.sum()
     others.sum()  # expect: stream-race

@@ -16,7 +16,7 @@ def process_group():
 def test_bug_gathered_tensor_read_before_wait():
     """An asynchronous collective runs on its own stream until wait() joins it."""
     shard, whole = torch.ones(8, device="cuda"), torch.zeros(8, device="cuda")
-    work = dist.all_gather_into_tensor(whole, shard, async_op=True)
+    work = dist.all_gather_into_tensor(whole, shard, async_op=True)  # earlier
     whole.sum()  # expect: stream-race
     work.wait()
 
@@ -32,7 +32,7 @@ def test_ok_other_work_overlaps_the_collective():
 
 def test_bug_input_overwritten_before_wait():
     shard, whole = torch.ones(8, device="cuda"), torch.zeros(8, device="cuda")
-    work = dist.all_gather_into_tensor(whole, shard, async_op=True)
+    work = dist.all_gather_into_tensor(whole, shard, async_op=True)  # earlier
     shard.zero_()  # expect: stream-race
     work.wait()
 
@@ -40,7 +40,7 @@ def test_bug_input_overwritten_before_wait():
 def test_bug_wait_on_another_stream():
     """wait() holds back only the stream that is current."""
     values = torch.ones(8, device="cuda")
-    work = dist.all_reduce(values, async_op=True)
+    work = dist.all_reduce(values, async_op=True)  # earlier
     with torch.cuda.stream(torch.cuda.Stream()):
         work.wait()
     values.sum()  # expect: stream-race
@@ -50,7 +50,7 @@ def test_bug_wait_on_another_stream():
 def test_bug_input_from_a_side_stream():
     """A collective follows only the current stream."""
     with torch.cuda.stream(torch.cuda.Stream()):
-        values = torch.ones(8, device="cuda")
+        values = torch.ones(8, device="cuda")  # earlier
     dist.all_reduce(values)  # expect: stream-race
     torch.cuda.synchronize()
 
@@ -60,14 +60,14 @@ def test_bug_blocking_collective_on_a_side_stream():
     values, side = torch.ones(8, device="cuda"), torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
-        dist.all_reduce(values)
+        dist.all_reduce(values)  # earlier
     values.sum()  # expect: stream-race
     torch.cuda.synchronize()
 
 
 def test_bug_only_the_earlier_work_is_waited_for():
     first, second = torch.ones(8, device="cuda"), torch.ones(8, device="cuda")
-    works = [dist.all_reduce(values, async_op=True) for values in (first, second)]
+    works = [dist.all_reduce(values, async_op=True) for values in (first, second)]  # earlier
     works[0].get_future().wait()
     first.sum()
     second.sum()  # expect: stream-race
@@ -83,7 +83,7 @@ def test_ok_the_later_work_covers_the_earlier():
 
 def test_bug_two_groups_have_two_streams():
     values, other = torch.ones(8, device="cuda"), dist.new_group([0])
-    work = dist.all_reduce(values, async_op=True)
+    work = dist.all_reduce(values, async_op=True)  # earlier
     dist.all_reduce(values, group=other, async_op=True).wait()  # expect: stream-race
     work.wait()
 
@@ -91,7 +91,7 @@ def test_bug_two_groups_have_two_streams():
 def test_bug_storage_freed_in_flight():
     """The work keeps the tensor alive, but not the memory of a storage that is resized."""
     shard, whole = torch.ones(8, device="cuda"), torch.zeros(8, device="cuda")
-    work = dist.all_gather_into_tensor(whole, shard, async_op=True)
+    work = dist.all_gather_into_tensor(whole, shard, async_op=True)  # earlier
     shard.untyped_storage().resize_(0)  # expect: reuse-race
     torch.ones(8, device="cuda")
     work.wait()
@@ -124,7 +124,7 @@ def test_ok_polled_until_complete():
 def test_bug_polling_orders_nothing_else():
     values = torch.ones(8, device="cuda")
     work = dist.all_reduce(values, async_op=True)
-    later = torch.ones(8, device="cuda")
+    later = torch.ones(8, device="cuda")  # earlier
     assert work.is_completed()
     with torch.cuda.stream(torch.cuda.Stream()):
         later.sum()  # expect: stream-race
@@ -154,7 +154,7 @@ def test_ok_root_reads_what_it_broadcasts():
 
 def test_bug_root_overwrites_what_it_broadcasts():
     values = torch.ones(8, device="cuda")
-    work = dist.broadcast(values, 0, async_op=True)
+    work = dist.broadcast(values, 0, async_op=True)  # earlier
     values.zero_()  # expect: stream-race
     work.wait()
 
@@ -170,7 +170,7 @@ def test_ok_functional_collective_waits_at_first_use():
 
 
 def test_bug_functional_collective_without_wait_tensor():
-    total = torch.ops._c10d_functional.all_reduce(
+    total = torch.ops._c10d_functional.all_reduce(  # earlier
         torch.ones(8, device="cuda"), "sum", dist.group.WORLD.group_name
     )
     total.sum()  # expect: stream-race
@@ -179,7 +179,7 @@ def test_bug_functional_collective_without_wait_tensor():
 
 def test_bug_coalesced_result_read_before_wait():
     first, second = torch.ones(8, device="cuda"), torch.ones(8, device="cuda")
-    with dist._coalescing_manager(device=torch.device("cuda", 0), async_ops=True) as batch:
+    with dist._coalescing_manager(device=torch.device("cuda", 0), async_ops=True) as batch:  # earlier
         dist.all_reduce(first)
         dist.all_reduce(second)
     first.sum()  # expect: stream-race
@@ -189,7 +189,7 @@ def test_bug_coalesced_result_read_before_wait():
 
 def test_bug_gloo_result_read_before_wait():
     values = torch.ones(8, device="cuda")
-    work = dist.all_reduce(values, group=dist.new_group(backend="gloo"), async_op=True)
+    work = dist.all_reduce(values, group=dist.new_group(backend="gloo"), async_op=True)  # earlier
     values.sum()  # expect: stream-race
     work.wait()
     values.sum()
@@ -261,7 +261,7 @@ def test_ok_compiled_collective():
 def test_bug_captured_collective_read_before_wait():
     gradients, graph = torch.ones(8, device="cuda"), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        work = dist.all_reduce(gradients, async_op=True)
+        work = dist.all_reduce(gradients, async_op=True)  # earlier
         gradients.norm()  # expect: stream-race
         work.wait()
     graph.replay()
@@ -271,7 +271,7 @@ def test_bug_replayed_collective_read_on_another_stream():
     gradients, graph = torch.ones(8, device="cuda"), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         dist.all_reduce(gradients)
-    graph.replay()
+    graph.replay()  # earlier
     with torch.cuda.stream(torch.cuda.Stream()):
         gradients.norm()  # expect: stream-race
 

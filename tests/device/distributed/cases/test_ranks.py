@@ -141,7 +141,7 @@ def test_ok_ring(four_ranks, batched):
 
 def read_before_receive_ends(rank):
     values = of_rank(rank)
-    work = dist.irecv(values, 1) if rank == 0 else dist.isend(values, 0)
+    work = dist.irecv(values, 1) if rank == 0 else dist.isend(values, 0)  # earlier
     values.sum()  # expect: stream-race
     work.wait()
 
@@ -153,7 +153,7 @@ def test_bug_read_before_receive_ends(two_ranks):
 def refill_before_send_ends(rank):
     values = of_rank(rank)
     if rank == 0:
-        work = dist.isend(values, 1)
+        work = dist.isend(values, 1)  # earlier
         values.zero_()  # expect: stream-race
         work.wait()
     else:
@@ -178,7 +178,7 @@ def test_ok_send_records_its_stream(two_ranks):
 
 def read_during_broadcast(rank):
     values = of_rank(rank)
-    work = dist.broadcast(values, 0, async_op=True)
+    work = dist.broadcast(values, 0, async_op=True)  # earlier
     values.sum()  # expect: stream-race
     work.wait()
 
@@ -189,7 +189,7 @@ def test_bug_only_the_receiver_of_a_broadcast_races(two_ranks):
 
 def read_during_reduce(rank):
     values = of_rank(rank)
-    work = dist.reduce(values, 0, async_op=True)
+    work = dist.reduce(values, 0, async_op=True)  # earlier
     values.sum()  # expect: stream-race
     work.wait()
 

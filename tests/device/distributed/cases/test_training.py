@@ -54,7 +54,7 @@ def fsdp2(model, shape=None, **options):
     names = ("replicate", "shard") if shape else None
     mesh = init_device_mesh("cuda", shape or (dist.get_world_size(),), mesh_dim_names=names)
     for module in (*model, model):
-        fsdp.fully_shard(module, mesh=mesh, **options)
+        fsdp.fully_shard(module, mesh=mesh, **options)  # earlier
     return model
 
 
@@ -136,7 +136,7 @@ def test_ok_sync_batch_norm_sees_the_whole_batch(two_ranks):
 def without_stream_waits(rank):
     model = fsdp2(make_model().cuda())
     with mock.patch.object(torch.cuda.Stream, "wait_stream"):
-        model(torch.ones(2, 8, device="cuda"))  # expect: stream-race
+        model(torch.ones(2, 8, device="cuda"))  # expect: stream-race  # earlier
 
 
 def test_bug_fsdp2_without_its_stream_waits(two_ranks):

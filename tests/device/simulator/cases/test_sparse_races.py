@@ -8,7 +8,7 @@ def scaled_on_a_side_stream(layout):
     sparse, side = torch.eye(4, device="cuda").to_sparse(layout=layout), torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
-        sparse.values().mul_(2)
+        sparse.values().mul_(2)  # earlier
     return sparse, side
 
 
@@ -29,6 +29,6 @@ def test_ok_product_after_a_wait(layout):
 def test_bug_sparse_result_is_read_too_early():
     sparse, side = scaled_on_a_side_stream(torch.sparse_coo)
     with torch.cuda.stream(side):
-        negated = -sparse
+        negated = -sparse  # earlier
     negated.values().sum()  # expect: stream-race
     side.synchronize()

@@ -10,14 +10,14 @@ KEPT = []
 def test_bug_race_between_screened_operators():
     """Reading each result back would order the two streams, if the read counted as a wait."""
     with torch.cuda.stream(torch.cuda.Stream()):
-        zeros = torch.zeros(8, device="cuda")
+        zeros = torch.zeros(8, device="cuda")  # earlier
     zeros / 0  # expect: nan  # expect: stream-race
 
 
 @pytest.mark.gpucheck_watch("output:*", "max_gt", param=2)
 def test_bug_race_on_a_watched_output():
     with torch.cuda.stream(torch.cuda.Stream()):
-        output = nn.Tanh()(torch.ones(8, device="cuda"))
+        output = nn.Tanh()(torch.ones(8, device="cuda"))  # earlier
     output.sum()  # expect: stream-race
 
 
@@ -26,7 +26,7 @@ def test_bug_block_is_reused_while_it_is_read():
     batch = torch.ones(1024, device="cuda")
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
-        batch.sum()
+        batch.sum()  # earlier
     del batch  # expect: reuse-race
     torch.zeros(1024, device="cuda")
 

@@ -46,13 +46,13 @@ def test_ok_runtime(ops, name, values):
 
 def test_bug_own_stream_is_never_joined(ops):
     x = ramp()
-    ops.abandoned_stream(x)
+    ops.abandoned_stream(x)  # earlier
     x.sum()  # expect: stream-race
 
 
 def test_bug_current_stream_is_ignored(ops):
     with torch.cuda.stream(torch.cuda.Stream()):
-        x = ramp()
+        x = ramp()  # earlier
         ops.twice_(x, False)  # expect: stream-race
     torch.cuda.synchronize()
 
