@@ -28,6 +28,7 @@ from pytest_gpucheck.device.simulator import (
     nvidia_smi,
     operators,
     patching,
+    recurrent,
     runtime,
     sharing,
     streams,
@@ -41,7 +42,7 @@ from pytest_gpucheck.instrument.build import cache_folder
 from pytest_gpucheck.instrument.imports import ImportWatcher
 
 _PARTS = (
-    *(operators, attention, attention_kernels, streams, memory, history),
+    *(operators, attention, attention_kernels, recurrent, streams, memory, history),
     *(graphs, graph_trees, comm, sharing, limits),
 )
 
