@@ -39,6 +39,7 @@ class Flag(IntEnum):
     SATURATES = 1 << 10
     ALIGNED = 1 << 11
     COMPARES = 1 << 12  # A compare-and-swap.
+    WIDENED = 1 << 13  # The load or the swap of a loop that stands for an atomic on half of a word.
 
 
 class Width(IntEnum):

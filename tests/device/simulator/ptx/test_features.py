@@ -174,12 +174,17 @@ def test_unknown_instruction_matters_only_if_reached(module):
     run_clean(module, "unknown", 1, 1, zeros(1), 0)
     outcome = launch(module, "unknown", 1, 1, zeros(1), 1)
     assert outcome.status is Status.UNSUPPORTED
-    assert module.kernel("unknown").text_at(outcome.pc).startswith("fns.b32")
+    assert module.kernel("unknown").text_at(outcome.pc).startswith("vabsdiff4")
 
 
 def test_tile_of_several_warps(module):
     run_clean(module, "large_tiles", 2, 128, out := aligned(np.zeros(256, np.int32)))
     assert out.tolist() == 2 * np.arange(128).reshape(2, 64).sum(1).repeat(64).tolist()
+
+
+def test_shuffle_among_the_lanes_that_took_a_branch(module):
+    run_clean(module, "coalesced", 1, 32, out := aligned(np.zeros(11, np.int32)))
+    assert out.tolist() == list(range(30, -1, -3))
 
 
 def test_swap_of_the_last_word_is_judged_by_the_bytes_that_it_changes(module):

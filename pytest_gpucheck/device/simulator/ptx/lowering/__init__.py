@@ -23,4 +23,6 @@ _RULES = [
 
 
 def lower(text: Text, kernel: Function) -> Code:
-    return Lowering(text, _RULES).kernel(kernel)
+    code = Lowering(text, _RULES).kernel(kernel)
+    transfers.mark_atomics(code.instructions)
+    return code

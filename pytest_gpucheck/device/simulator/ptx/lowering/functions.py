@@ -124,10 +124,6 @@ class Lowering:
         offsets = zip(function.formals, self.code.parameter_offsets, strict=True)
         self._walk(Frame(function, {parameter.name: Symbol(block, at) for parameter, at in offsets}, None))
         self.code.emit(Op.EXIT, [], [])
-        used = {register for instruction in self.code.instructions for register in instruction.inputs}
-        for instruction in self.code.instructions:
-            if instruction.op is Op.ATOMIC and instruction.outputs[0] not in used:
-                instruction.flags &= ~Flag.ACQUIRE  # Nothing can wait for a result that it ignores.
         return self.code
 
     def inline(self, function: Function, actuals: Sequence[str]) -> None:

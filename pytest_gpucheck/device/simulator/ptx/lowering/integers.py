@@ -241,7 +241,7 @@ RULES = (
     Rule("bfind", _find_bit, "shiftamt"),
     Rule("bfe bfi", _field),
     Rule("szext bmsk", _bit_range, "wrap|clamp"),
-    Rule("prmt lop3", _of_three),
+    Rule("prmt lop3 fns", _of_three),
     Rule("sad", _difference),
     Rule("dp4a dp2a", _dot, "lo|hi"),
 )

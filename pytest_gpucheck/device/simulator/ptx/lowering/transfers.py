@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import NamedTuple
 
 from pytest_gpucheck.device.simulator.ptx.interface import Flag, Op, Source, Space, Width
-from pytest_gpucheck.device.simulator.ptx.lowering.code import ZERO, Register, generic_base
+from pytest_gpucheck.device.simulator.ptx.lowering.code import ZERO, Instruction, Register, generic_base
 from pytest_gpucheck.device.simulator.ptx.lowering.conversions import pack, unpack
 from pytest_gpucheck.device.simulator.ptx.lowering.forms import Form, bits_of, members, width_of
 from pytest_gpucheck.device.simulator.ptx.lowering.functions import Lowering, Rule, Symbol
@@ -219,6 +220,26 @@ def _is_in_space(to: Lowering, form: Form, operands: list[str]) -> None:
 
 def _fence(to: Lowering, form: Form, operands: list[str]) -> None:
     to.code.emit(Op.FENCE, [], [])
+
+
+def mark_atomics(instructions: list[Instruction]) -> None:
+    """Takes ACQUIRE from those that nothing waits on, and marks the loops that stand for a narrow one."""
+    used = {register for instruction in instructions for register in instruction.inputs}
+    transfers = [one for one in instructions if one.op in (Op.LOAD, Op.ATOMIC)]
+    for one in transfers:
+        if one.op is Op.ATOMIC and one.outputs[0] not in used:
+            one.flags &= ~Flag.ACQUIRE
+    rounded = {one.outputs[0] for one in instructions if one.name == "and.b64" and one.op is Op.COMPUTE}
+    for first, swap in itertools.pairwise(transfers):
+        if (
+            swap.flags & Flag.COMPARES
+            and swap.size == 4
+            and first.flags & Flag.VOLATILE
+            and first.inputs[0] == swap.inputs[0] in rounded
+            and first.outputs == [swap.inputs[2]]
+        ):
+            for one in (first, swap):
+                one.flags = one.flags & ~(Flag.ACQUIRE | Flag.VOLATILE) | Flag.WIDENED
 
 
 RULES = (

@@ -134,11 +134,11 @@ bool Machine::take_next_block() {
 }
 
 void Machine::run_round() {
-  bool has_run = false, has_worked = false, is_alive = false;
+  bool has_run = false, has_polled = false, is_alive = false;
   for (Warp& warp : block_->warps) {
     if (warp.ready()) {
       has_run = true;
-      has_worked |= run_turn(warp);
+      has_polled |= !run_turn(warp);
       settle(warp);
     }
     is_alive |= warp.alive != 0;
@@ -150,7 +150,7 @@ void Machine::run_round() {
     report_deadlock();
   } else if (steps_ - steps_at_last_end_ > launch_.budget) {
     throw Stop{Status::OVER_BUDGET};
-  } else if (!has_worked && --block_->patience <= 0) {
+  } else if (has_polled && --block_->patience <= 0) {
     suspended_.push_back(std::move(block_));
   }
 }

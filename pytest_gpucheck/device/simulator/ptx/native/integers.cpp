@@ -107,6 +107,14 @@ void select(void* to, const void* x, const void* y, const void* z, u32) {
    LANEWISE(T, T, u32, u32, std::is_signed_v<T> || b < kBits<T> ? a >> std::min(b, kBits<T> - 1) : 0),     \
    Flow::kMovesOne}
 
+// The position of the nth set bit from `base` on, downwards if n is negative.
+inline u32 nth_set(u32 mask, u32 base, i32 n) {
+  if (!n) return mask >> (base & 31) & 1 ? base : ~0u;
+  for (const i32 step = n < 0 ? -1 : 1; base < 32; base += step)
+    if (mask >> base & 1 && !(n -= step)) return base;
+  return ~0u;
+}
+
 // An mbarrier holds its phase in the top bit, the threads that it expects above bit 32, and those still missing.
 inline u64 after_arrival(u64 state, u64 count, u64 dropped) {
   state -= count + (dropped << 32);
@@ -127,6 +135,7 @@ const Operation kOperations[] = {
     {"madwide.u32", LANEWISE(u64, u32, u32, u64, u64(a) * b + c)},
     {"madwide.s32", LANEWISE(u64, i32, i32, u64, i64(a) * b + c)},
     {"prmt", WITHIN(u32, permuted(a, b, c)), Flow::kMovesTwo},
+    {"fns", WITHIN(u32, nth_set(a, b, c))},
     {"lop3", WITHIN(u32, by_table(a, b, c, number)), Flow::kBytewise},
     {"shf.l", WITHIN(u32, (u64(b) << 32 | a) << std::min(c, 32u) >> 32), Flow::kMovesTwo},
     {"shf.r", WITHIN(u32, (u64(b) << 32 | a) >> std::min(c, 32u)), Flow::kMovesTwo},

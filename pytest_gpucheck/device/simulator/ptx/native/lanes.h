@@ -7,6 +7,7 @@
 #include "interface.h"
 
 #if defined(__clang__)
+#pragma clang diagnostic ignored "-Wpass-failed"  // A few loops cannot become vectors.
 #define EACH_LANE(lane) _Pragma("clang loop vectorize(assume_safety)") for (int lane = 0; lane < 32; lane++)
 #else
 #define EACH_LANE(lane) _Pragma("GCC ivdep") for (int lane = 0; lane < 32; lane++)

@@ -136,6 +136,19 @@ u32 Order::twin_of(const Use& use, u32 last) {
   return together_ + use.lane;
 }
 
+inline bool Order::is_own_read(const Use& use, u32 stamp) const {
+  const Context context = context_of(use, stamp);
+  return is_read(context.kind) && context.block == use.step.block->number;
+}
+
+// What a Triton writer's own warp has read, another may have read as a spare.
+inline bool Order::may_be_spare(const Use& use, const StampPage& page, u64 cell) const {
+  for (int plane = 0; plane < page.planes; plane++)
+    if (const u32 stamp = page.cells[cell + plane * page.plane_size()]; stamp && thread_of(stamp) / 32 == thread_of(use.stamp) / 32 && is_own_read(use, stamp))
+      return true;
+  return false;
+}
+
 // A plain write takes the first plane, and makes what came before it needless.
 inline void Order::overwrite(Use& use, StampPage& page, u64 cell, bool changes) {
   u32* slots = page.cells.data() + cell;
@@ -147,15 +160,11 @@ inline void Order::overwrite(Use& use, StampPage& page, u64 cell, bool changes) 
       race(use, last);
     }
   }
-  auto is_own_read = [&](u32 stamp) { return is_read(context_of(use, stamp).kind) && context_of(use, stamp).block == use.step.block->number; };
-  // What a Triton writer's own warp has read, another may have read as a spare.
-  bool has_read = false;
-  for (int plane = 0; is_triton_ && plane < page.planes; plane++)
-    if (const u32 stamp = slots[plane * apart]) has_read |= is_own_read(stamp) && thread_of(stamp) / 32 == thread_of(use.stamp) / 32;
+  const bool has_read = is_triton_ && may_be_spare(use, page, cell);
   for (int plane = 0; plane < page.planes; plane++) {
     const u32 stamp = slots[plane * apart];
     slots[plane * apart] = 0;
-    if (stamp && !is_plain_write(context_of(use, stamp).kind) && !precedes(use, stamp) && !(has_read && is_own_read(stamp)))
+    if (stamp && !is_plain_write(context_of(use, stamp).kind) && !precedes(use, stamp) && !(has_read && is_own_read(use, stamp)))
       race(use, stamp);
   }
   slots[0] = use.stamp;
@@ -175,7 +184,9 @@ inline u16 Order::join(Use& use, StampPage& page, u64 cell) {
     }
     const Context context = context_of(use, stamp);
     const bool is_ordered = precedes(use, stamp);
-    if (!is_ordered && !may_overlap(context.kind, use.kind)) doubt = race(use, stamp);
+    // Of a scalar's many reads, that of the first warp may have been forgotten.
+    auto is_spare = [&] { return is_triton_ && is_own_read(use, stamp) && (use.step.lanes == 1 || may_be_spare(use, page, cell)); };
+    if (!is_ordered && !may_overlap(context.kind, use.kind) && !is_spare()) doubt = race(use, stamp);
     if (context.kind == use.kind) alike = plane, alikes++, superseded = is_ordered ? plane : superseded;
   }
   int plane = superseded >= 0 ? superseded : alikes >= 2 ? alike : empty;

@@ -50,6 +50,8 @@ class Order {
   bool precedes(const Use& use, u32 earlier) const;
   u16 race(const Use& use, u32 earlier);
   u32 twin_of(const Use& use, u32 last);
+  bool is_own_read(const Use& use, u32 stamp) const;
+  bool may_be_spare(const Use& use, const StampPage& page, u64 cell) const;
   void overwrite(Use& use, StampPage& page, u64 cell, bool changes);
   u16 join(Use& use, StampPage& page, u64 cell);
 

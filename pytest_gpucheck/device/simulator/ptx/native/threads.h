@@ -56,6 +56,7 @@ struct Warp {
   int first_thread;
   alignas(64) i32 pc[32];
   u32 alive, at_barrier, at_collective;
+  bool has_paused = false;  // Before the atomic that it is at.
   bool has_arrived;  // All its lanes are at a barrier, which has counted it.
 
   u32 synced = 0;  // When all its lanes last met.
@@ -93,7 +94,7 @@ struct Block {
   u32 fenced, ordered;            // Times. All that it did before `ordered` precedes all that it does now.
   bool has_acquired;
   int arrived[16];                // Warps, at each barrier.
-  int patience;                   // How many more rounds it may only poll before other blocks get a turn.
+  int patience;                   // How many more rounds it may poll before other blocks get a turn.
 };
 
 struct Step {

@@ -176,6 +176,17 @@ void Transfers::open_mask(Region& region, bool create) {
   }
 }
 
+// The other half of each word is put back as it was, and the swap checks what the loop's first load got.
+[[gnu::noinline]] void Transfers::note_changed_halves(const Step& step, const Request& request, const Place& place) {
+  for (u32 word = 0; step.in->op == Op::ATOMIC && word < place.bytes; word += 4) {
+    const int lane = place.lane + word / 4;
+    const u32 changed = step.value(3, lane) ^ step.value(4, lane), from = changed & 0xffff ? 0 : 2, to = changed >> 16 ? 4 : 2;
+    Place half = place;
+    half.lane = lane, half.offset += word + from, half.bytes = to - from;
+    if (changed) order_.note(step, half, 4, request.kind, nullptr, nullptr);
+  }
+}
+
 // To byte `at` of the stage.
 [[gnu::always_inline]] inline void Transfers::read(const Step& step, const Request& request, const Place& place, u32 at) {
   if (place.bytes < request.size) [[unlikely]] memset(stage_ + at, 0, request.size);
@@ -195,7 +206,9 @@ void Transfers::open_mask(Region& region, bool create) {
     for (u32 byte = 0; byte < place.bytes; byte++) suspect |= doubts[byte];
   }
   if (suspect) read_doubts(step, request, place, at);
-  if (u16 races[kStage]; region.finds_races && order_.note(step, place, request.size, request.kind, nullptr, races)) {
+  if (region.finds_races && step.in->has(Flag::WIDENED)) [[unlikely]] {
+    note_changed_halves(step, request, place);
+  } else if (u16 races[kStage]; region.finds_races && order_.note(step, place, request.size, request.kind, nullptr, races)) {
     stage_doubts();
     for (u32 byte = 0; byte < place.bytes; byte++) doubts_[at + byte] = races[byte] ? races[byte] : doubts_[at + byte];
   }

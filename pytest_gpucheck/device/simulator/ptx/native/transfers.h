@@ -32,6 +32,7 @@ class Transfers {
   void read(const Step& step, const Request& request, const Place& place, u32 at);
   void write(const Step& step, const Request& request);
   void write(const Step& step, const Request& request, const Place& place);
+  void note_changed_halves(const Step& step, const Request& request, const Place& place);
   void read_doubts(const Step& step, const Request& request, const Place& place, u32 at);
   void write_doubts(const Place& place, u32 at);
   void stage_doubts();

@@ -15,15 +15,16 @@ constexpr int kCostOfPolling = 64, kCostOfPrinting = 1024;
 
 }  // namespace
 
-// False if it has only polled, and seen nothing new.
+// False if it has polled, and seen nothing new.
 bool Machine::run_turn(Warp& warp) {
   const Instruction* code = program_.code.data();
   const Computation* computations = program_.computations.data();
   u8* frame = warp.frame;
   u32 resting = 0;  // Lanes that spin, perhaps on others of this warp.
   int steps = 0;
+  bool pauses = false;
   step_.block = block_.get(), step_.warp = &warp;
-  for (u32 candidates; steps < kTurn && (candidates = warp.ready() & ~resting);) {
+  for (u32 candidates; steps < kTurn && !pauses && (candidates = warp.ready() & ~resting);) {
     int pc = INT_MAX, rejoin = INT_MAX;
     EACH_LANE(lane) pc = std::min(pc, warp.pc[lane] | (candidates & kBit[lane] ? 0 : INT_MAX));
     const u32 group = candidates & lanes_where([&](int lane) { return warp.pc[lane] == pc; });
@@ -35,6 +36,8 @@ bool Machine::run_turn(Warp& warp) {
         for (const Computation& each : std::span(computations + pc, count)) each.run(frame, frame + each.to);
         pc += count, steps += count;
       }
+      // Every warp of a Triton program loads a scalar for itself, and must do so before an atomic changes it.
+      if (code[pc].op == Op::ATOMIC && launch_.is_triton && !resting && (pauses = warp.has_paused = !warp.has_paused)) [[unlikely]] break;
       step_.in = code + pc, step_.pc = pc++;
       step_.lanes = step_.in->guard.code ? guarded(group) : group;
       if (step_.in->op == Op::BRANCH && step_.lanes == group) pc = step_.in->number;

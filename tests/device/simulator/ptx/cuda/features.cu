@@ -179,12 +179,18 @@ KERNEL endless(volatile int* flag) {
 }
 
 KERNEL unknown(int* out, int reaches) {
-  if (reaches) asm volatile("fns.b32 %0, 5, 0, 1;" : "=r"(*out));
+  if (reaches) asm volatile("vabsdiff4.u32.u32.u32 %0, %1, %1, %1;" : "=r"(*out) : "r"(reaches));
 }
 
 KERNEL large_tiles(int* out) {
   const auto tile = cg::tiled_partition<64>(cg::this_thread_block());
   out[blockIdx.x * blockDim.x + threadIdx.x] = cg::reduce(tile, int(threadIdx.x), cg::plus<int>());
+}
+
+KERNEL coalesced(int* out) {
+  if (threadIdx.x % 3) return;
+  const auto group = cg::coalesced_threads();
+  out[group.thread_rank()] = group.shfl(threadIdx.x, group.size() - 1 - group.thread_rank());
 }
 
 // Adds to a byte by swapping its word.
