@@ -29,8 +29,8 @@ if TYPE_CHECKING:
 class GuardsCheck(Check):
     name = "guards"
     rules = (
-        Rule("unsound-guard", "Compiled code is reused at a size for which it was not traced"),
-        Rule("recompile", f"A function marked {MARKER} compiles again within the stated range"),
+        Rule("unsound-guard", "Compiled code is reused at a size for which it was not traced."),
+        Rule("recompile", f"A function marked {MARKER} compiles again within the stated range."),
     )
     outside_pytest = True
 
