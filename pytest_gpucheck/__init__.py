@@ -1,6 +1,7 @@
 """Turns GPU bugs in PyTorch code into pytest failures. Only the names listed here are public."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -29,6 +30,10 @@ __all__ = [
     "declare_access",
 ]
 
+# pytest would rewrite the assertions of all our modules, and has no public way to decline. Where it cannot
+# keep the result, as in a fresh CI job, that takes over half as long as importing torch.
+for _finder in sys.meta_path:
+    getattr(_finder, "_must_rewrite", set()).discard(__name__)
 
 _HOMES = {
     "api.check": ("CannotStart", "Check", "Run", "Test"),

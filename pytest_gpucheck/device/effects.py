@@ -175,10 +175,10 @@ DEFINED_LATER = {
 
 
 def effects_of(names: Iterable[str]) -> Iterator[tuple[str, Effect]]:
-    listing = "\n".join(names)
+    listing = "".join(f"\n{name}" for name in names)  # A search for a line break is quicker than one for `^`.
     for pattern, effects in _EFFECTS.items():
-        for match in re.finditer(f"^(?:{pattern})$", listing, re.MULTILINE):
-            yield from ((match[0], effect) for effect in effects)
+        for match in re.finditer(f"\n({pattern})$", listing, re.MULTILINE):
+            yield from ((match[1], effect) for effect in effects)
 
 
 @functools.cache

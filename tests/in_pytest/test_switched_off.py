@@ -31,6 +31,22 @@ def test_run_loads_only_what_declares_the_options(tmp_path):
     assert [name for name in loaded if name in heavy or ".watch" in name] == []
 
 
+def test_pytest_does_not_rewrite_our_modules(tmp_path):
+    project = Project(tmp_path)
+    # As pytest does for each package that an installed plugin's wheel holds.
+    project.write("installed.py", "import pytest\npytest.register_assert_rewrite('pytest_gpucheck')")
+    project.write(
+        "test_it.py",
+        """
+        from pytest_gpucheck.api import text
+
+        def test_it():
+            assert type(text.__spec__.loader).__name__ == "SourceFileLoader"
+        """,
+    )
+    assert "1 passed" in project.python("-m", "pytest", "-pinstalled").stdout
+
+
 def test_fixture_that_is_asked_for_late_still_fails_its_test(tmp_path):
     project = Project(tmp_path)
     project.write("test_it.py", WATCHED)

@@ -6,17 +6,19 @@ import os
 import threading
 import weakref
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pytest_gpucheck.api.check import Check
 from pytest_gpucheck.checks.collectives import log
 from pytest_gpucheck.checks.collectives.calls import Stack
 from pytest_gpucheck.checks.collectives.endings import Endings
-from pytest_gpucheck.checks.collectives.logbook import Logbook
 from pytest_gpucheck.device.distributed import events
 from pytest_gpucheck.device.feed import subscribe
 from pytest_gpucheck.device.observer import Observer
 from pytest_gpucheck.instrument.patches import Patches
+
+if TYPE_CHECKING:
+    from pytest_gpucheck.checks.collectives.logbook import Logbook
 
 _MOST_DEFINITIONS = 4096  # Sizes that follow the data make each call a new one.
 _JOINED_UNSEEN = "the process group was made before the checks started, or by the parent of this process"
@@ -125,6 +127,8 @@ class Recorder(Observer):
         if (stall := (event.all_waits, event.is_firm)) != self._last_stall:
             self._last_stall = stall
             writer.write("stall", *stall)
+        from pytest_gpucheck.checks.collectives.logbook import Logbook
+
         self._logbook = self._logbook or Logbook(self._path)
         if verdict := self._logbook.verdict(os.getpid(), event.numbers):
             event.verdict, event.blames_simulator = verdict

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ from pytest_gpucheck.checks.launches.rules import DEFAULT_STREAM, NAME, UNCHECKE
 from pytest_gpucheck.checks.launches.selection import Selection
 
 if TYPE_CHECKING:
+    from pytest_gpucheck.checks.launches.reading.project import Project
     from pytest_gpucheck.checks.launches.scanner import FileScan, Scanner
 
 
@@ -72,15 +74,15 @@ class Launches(Check):
             yield Count("launches", scan.launches)
 
     def finish(self, deferred: Sequence[Deferred], interrupted: bool) -> Iterator[Result]:
-        from pytest_gpucheck.checks.launches.reading.project import Project
-
         if interrupted:
             return
-        has_sources = self.selection.below_named or self.selection.further
-        for path, reason in self.selection.left_out(
-            self.scanner.project if has_sources else Project(())
-        ).items():
+        for path, reason in self.selection.left_out(functools.cache(self._project)).items():
             yield Unchecked(reason, nodeid=name_of(path, self.run.root) + "/" * path.is_dir())
+
+    def _project(self) -> Project:
+        from pytest_gpucheck.checks.launches.reading.project import Project
+
+        return self.scanner.project if self.selection.below_named or self.selection.further else Project(())
 
     def summarize(self, counts: Mapping[str, int]) -> str:
         files, launches = counts.get("files", 0), counts.get("launches", 0)

@@ -16,6 +16,8 @@ from pytest_gpucheck.checks.launches.reading import folders
 if TYPE_CHECKING:
     from pytest_gpucheck.checks.launches.reading.project import Project
 
+    GetProject = Callable[[], Project]  # Most runs have no file to read, and so never load the reader.
+
 ENTRIES_SEARCHED = 20_000  # In each folder outside testpaths, which may hold a data set.
 _USUAL_OUTPUTS = ("build", "dist")  # pytest skips these anywhere, but csrc/dist/ holds sources.
 _BESIDE_A_BUILD = {"setup.py", "pyproject.toml", "CMakeLists.txt", "Makefile"}
@@ -57,7 +59,7 @@ class Selection:
     def _accounted_for(self) -> set[str]:
         return set(map(os.path.realpath, [*self.below_named, *self.listed]))
 
-    def left_out(self, project: Project) -> dict[Path, str]:
+    def left_out(self, project: GetProject) -> dict[Path, str]:
         """Each with the reason. `project` need hold the sources only if any file is scanned."""
         tops = [
             path for path in (*self.named, *(self.configured if self.is_default else ())) if path.is_dir()
@@ -68,21 +70,20 @@ class Selection:
                 reasons[path] = _SKIPPED if path.name.endswith(CUDA_SUFFIXES) else _OTHER_KIND
             closed = (path for name in subfolders if not os.access(path := Path(folder, name), os.R_OK))
             reasons.update(dict.fromkeys(closed, "the folder cannot be read"))
-        own = set(project.paths)
         included = {
             header.path
             for path in (*self.below_named, *self.further)
             if not self.is_ignored(path)
-            for header in project.view(project.file(path))
+            for header in project().view(project().file(path))
         }
-        for path in sorted(included & own):
+        for path in sorted(included and included & set(project().paths)):
             if not path.name.endswith(CUDA_SUFFIXES) and self._is_missed(project, path):
                 reasons[path] = _OTHER_KIND
         if self.is_whole:
             reasons |= dict.fromkeys(self._outside(project, set(tops)), _OUTSIDE)
         return reasons
 
-    def _outside(self, project: Project, searched: set[Path]) -> Iterator[Path]:
+    def _outside(self, project: GetProject, searched: set[Path]) -> Iterator[Path]:
         """Of each folder in the root directory, the first subfolder with launches."""
         suffixes = (*CUDA_SUFFIXES, ".hip")
         _, tops, names = next(self._walk(self.root), ("", [], []))
@@ -111,12 +112,12 @@ class Selection:
                 yield folder, subfolders, names
 
     def _launching(
-        self, project: Project, folder: str, names: list[str], suffixes: tuple[str, ...]
+        self, project: GetProject, folder: str, names: list[str], suffixes: tuple[str, ...]
     ) -> Iterator[Path]:
         paths = (Path(folder, name) for name in sorted(names) if name.endswith(suffixes))
         return (path for path in paths if self._is_missed(project, path))
 
-    def _is_missed(self, project: Project, path: Path) -> bool:
+    def _is_missed(self, project: GetProject, path: Path) -> bool:
         if os.path.realpath(path) in self._accounted_for or self.is_ignored(path):
             return False
-        return project.file(path).has_launch()
+        return project().file(path).has_launch()

@@ -14,9 +14,6 @@ from pytest_gpucheck.api.findings import Count, Location, Result, Rule, Unchecke
 from pytest_gpucheck.api.probes import Probe
 from pytest_gpucheck.api.wording import counted
 from pytest_gpucheck.checks.numerics import options
-from pytest_gpucheck.checks.numerics.watch.report import Watch
-from pytest_gpucheck.checks.numerics.watch.targets import Target
-from pytest_gpucheck.checks.numerics.watch.watchpoint import Watchpoint
 from pytest_gpucheck.instrument.versions import import_torch
 from pytest_gpucheck.settings.settings import ENABLED
 
@@ -26,6 +23,7 @@ if TYPE_CHECKING:
     from pytest_gpucheck.checks.numerics.births.screen import Screen
     from pytest_gpucheck.checks.numerics.watch.dump_writer import DumpWriter
     from pytest_gpucheck.checks.numerics.watch.live import Watcher
+    from pytest_gpucheck.checks.numerics.watch.watchpoint import Watchpoint
 
 
 class Numerics(Check):
@@ -72,6 +70,7 @@ class Numerics(Check):
             self._screen_test()
         if folder := self.dump_folder:
             from pytest_gpucheck.checks.numerics.watch.dump_writer import DumpWriter
+            from pytest_gpucheck.checks.numerics.watch.targets import Target
 
             self.prepare_dump()
             self._dump = DumpWriter(
@@ -118,6 +117,8 @@ class Numerics(Check):
         if watchpoint.condition.name == "is_overflow" and not self._screening:
             self._screen_test()
         location = location or (*self.run.sources.user_stack(), self._line_of_test())[0]
+        from pytest_gpucheck.checks.numerics.watch.report import Watch
+
         self.watcher().add(Watch(watchpoint, location, fail, ini_line), id, module)
 
     def close_watcher(self) -> list[str]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -15,10 +14,6 @@ from torch.torch_version import TorchVersion
 from pytest_gpucheck.device.simulator.library import native
 from pytest_gpucheck.device.simulator.patching import C, refusal
 
-_KERNEL_KEYS = (
-    *("CUDA", "CPU", "SparseCUDA", "SparseCsrCUDA", "NestedTensorCUDA", "QuantizedCUDA", "MkldnnCPU"),
-    *("CompositeImplicitAutograd", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"),
-)
 _libraries: list[torch.library.Library] = []  # A registration lasts as long as its library.
 
 
@@ -128,15 +123,6 @@ def _never(*args: object) -> bool:
     return False
 
 
-def _name_missing_kernels() -> None:
-    """In a CPU build, an operator that only a GPU runs has no kernel at all."""
-    for name in C._dispatch_get_all_op_names():
-        has_kernel = functools.partial(C._dispatch_has_kernel_for_dispatch_key, name)
-        # Jagged tensors bring their own kernels when they are first used.
-        if name.startswith("aten::") and "_nested_" not in name and not any(map(has_kernel, _KERNEL_KEYS)):
-            override(name, refusal(f"{name}, which has no CPU kernel"))
-
-
 def _read_rules() -> None:
     """A newer torch may have gained a kernel, so there a refusal makes the test not checked."""
     _, version, rules = (
@@ -151,7 +137,6 @@ def _read_rules() -> None:
 def install() -> None:
     _read_rules()
     native.register_kernels([name for name in C._dispatch_get_all_op_names() if name.startswith("aten::")])
-    _name_missing_kernels()
     override("inductor::resize_storage_bytes_", _resize_storage)
     for name in ("aten::bmm.out", "aten::baddbmm.out", "aten::_spsolve"):
         override(name, refusal(f"{name} on compressed sparse tensors"), "SparseCsrCUDA")

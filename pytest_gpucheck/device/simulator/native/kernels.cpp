@@ -118,6 +118,15 @@ std::optional<torch::CppFunction> cuda_kernel(const OperatorHandle& op) {
   return CppFunction::makeFromBoxedFunction<&refuse_operator>();
 }
 
+// In a CPU build, that holds for an operator that only a GPU runs. Jagged tensors bring theirs when they are first used.
+bool has_no_kernel(const OperatorHandle& op) {
+  using enum DispatchKey;
+  for (auto key : {CUDA, CPU, SparseCUDA, SparseCsrCUDA, NestedTensorCPU, NestedTensorCUDA, QuantizedCPU, QuantizedCUDA, MkldnnCPU,
+                   CompositeImplicitAutograd, CompositeExplicitAutograd, CompositeExplicitAutogradNonFunctional})
+    if (op.hasKernelForDispatchKey(key)) return false;
+  return op.operator_name().name.find("_nested_") == std::string::npos;
+}
+
 void register_kernel(const OperatorName& name, DispatchKey key, torch::CppFunction kernel) {
   struct Quiet : WarningHandler {
     void process(const Warning&) override {}
@@ -158,6 +167,7 @@ void register_kernels(const std::vector<std::string>& names) {
     using enum DispatchKey;
     if (auto kernel = sparse_kernel<SparseCPU, SparseCUDA>(*op)) register_kernel(name, SparseCUDA, std::move(*kernel));
     if (auto kernel = sparse_kernel<SparseCsrCPU, SparseCsrCUDA>(*op)) register_kernel(name, SparseCsrCUDA, std::move(*kernel));
+    if (has_no_kernel(*op)) register_kernel(name, CUDA, torch::CppFunction::makeFromBoxedFunction<&refuse_operator>());
     for (auto [host, device] : {std::pair(NestedTensorCPU, NestedTensorCUDA), {QuantizedCPU, QuantizedCUDA}})
       if (op->hasKernelForDispatchKey(host) || op->hasKernelForDispatchKey(device))
         register_kernel(name, device, torch::CppFunction::makeFromBoxedFunction<&refuse_layout>());
