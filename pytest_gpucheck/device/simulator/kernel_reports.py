@@ -14,7 +14,7 @@ from pytest_gpucheck.device.observer import Observer
 from pytest_gpucheck.device.simulator.kernel_memory import float_tensor_at, report_undefined_address
 from pytest_gpucheck.device.simulator.library import native
 from pytest_gpucheck.device.simulator.ptx.kernel import NANS, Launch
-from pytest_gpucheck.device.simulator.ptx.outcome import Outcome, Touched
+from pytest_gpucheck.device.simulator.ptx.outcome import Outcome
 from pytest_gpucheck.device.unobserved import unobserved
 
 Tensors = Mapping[int, tuple[str, torch.Tensor]]  # With their names, by the position of their parameter.
@@ -34,16 +34,6 @@ def tell_hazards(launch: Launch, outcome: Outcome) -> None:
         feed.not_checked(f"{launch.title} is too large for all its accesses to be compared", Observer.hazard)
 
 
-def _position_of(launch: Launch, storage: Touched, address: int) -> int | None:
-    """Of the argument in that storage that starts nearest below the address, or else of the lowest."""
-    best, nearest = None, (True, storage.size)
-    for position, argument in launch.arguments.items():
-        distance = (argument.address > address, abs(address - argument.address))
-        if 0 <= argument.address - storage.start < storage.size and distance < nearest:
-            best, nearest = position, distance
-    return best
-
-
 def tell_accesses(launch: Launch, outcome: Outcome, tensors: Tensors) -> None:
     """On the current stream."""
     if not feed.wants(Observer.rows):
@@ -57,7 +47,7 @@ def tell_accesses(launch: Launch, outcome: Outcome, tensors: Tensors) -> None:
             kinds = (READ, WRITE, ATOMIC) if storage.is_exact else (READ_SOME, WRITE_SOME, WRITE_SOME)
             for kind, bounds in zip(kinds, (storage.read, storage.written, storage.updated), strict=True):
                 if bounds:
-                    at = _position_of(launch, storage, bounds[0])
+                    at = storage.position_of(launch.arguments, bounds[0])
                     number, tensor = (0, None) if at is None else (numbers.index(at), tensors[at][1])
                     tap.touch_runs(
                         kind, op, number, np.frombuffer(bounds, np.int64), tensor, pinned=is_pinned
@@ -72,7 +62,7 @@ def tell_non_finite(launch: Launch, outcome: Outcome, tensors: Tensors) -> None:
     inputs, outputs = [], []
     for storage in outcome.storages:
         changed = storage.written or storage.updated
-        position = _position_of(launch, storage, (changed or storage.read)[0])
+        position = storage.position_of(launch.arguments, (changed or storage.read)[0])
         with unobserved():
             name, tensor = (
                 ("a tensor", float_tensor_at(storage.start)) if position is None else tensors[position]

@@ -5,11 +5,11 @@ from __future__ import annotations
 import bisect
 import ctypes
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from pytest_gpucheck.device.kernel_events import Cause, Hazard, Memory, Step, Triple
+from pytest_gpucheck.device.kernel_events import Argument, Cause, Hazard, Memory, Step, Triple
 from pytest_gpucheck.device.simulator.ptx.interface import Kind, Report, Status
 from pytest_gpucheck.device.simulator.ptx.kernel import Launch
 
@@ -34,6 +34,13 @@ class Touched(NamedTuple):
     read: array[int]
     written: array[int]
     updated: array[int]  # By atomics.
+
+    def position_of(self, arguments: Mapping[int, Argument], address: int) -> int | None:
+        """Of the argument in this storage that starts nearest below the address, or else of the lowest."""
+        starts = {
+            at: one.address for at, one in arguments.items() if 0 <= one.address - self.start < self.size
+        }
+        return min(starts, key=lambda at: (starts[at] > address, abs(address - starts[at])), default=None)
 
 
 @dataclass(slots=True)

@@ -35,7 +35,7 @@ class Tuning:
 
     chosen: Sequence[Any] = ()  # The configurations to try.
     has_winner: bool = False
-    arguments: list[Argument] = field(default_factory=list)
+    arguments: dict[int, Argument] = field(default_factory=dict)
     before: Snapshots = field(default_factory=Snapshots)
 
 
@@ -92,10 +92,7 @@ def _changed_argument(tuning: Tuning, call_again: Callable[[], object]) -> Argum
                     ctypes.string_at(start, end - start)
                     != after[storage.start][start - storage.start : end - storage.start]
                 ):
-                    inside = [
-                        one for one in tuning.arguments if 0 <= one.address - storage.start < storage.size
-                    ]
-                    return min(inside, key=lambda one: (one.address > start, abs(one.address - start)))
+                    return tuning.arguments[storage.position_of(tuning.arguments, start) or 0]
         return None
     finally:
         others.restore()
@@ -125,10 +122,9 @@ def install() -> None:
             return _LEFT_OUT
         if not tuning.arguments and feed.wants(Observer.hazard):
             with unobserved():
-                tuning.arguments = list(
-                    _arguments([*zip(tuner.arg_names, args, strict=False), *kwargs.items()])
-                )
-            for argument in tuning.arguments:
+                named = [*zip(tuner.arg_names, args, strict=False), *kwargs.items()]
+                tuning.arguments = dict(enumerate(_arguments(named)))
+            for argument in tuning.arguments.values():
                 tuning.before.keep_at(argument.address)
         tuner.do_bench = _run_once
         times: list[float] = bench(tuner, *args, config=config, **kwargs)
