@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+from harness import BINDS_EVERY_GROUP
 from projects import Project
 
 from pytest_gpucheck.device import toolkit
@@ -93,6 +94,8 @@ def test_every_rule_has_two_examples_and_a_report():
 
 @pytest.mark.parametrize("rule", CHECK_OF)
 def test_bad_example_gets_its_report(outcomes, rule):
+    if rule == "shared-device" and BINDS_EVERY_GROUP:
+        pytest.skip("this torch refuses the example itself")
     bad, report, _ = section(rule)
     (finding,) = entries(outcomes[rule], "findings", bad)
     assert f"{Path(finding['path']).name}:{finding['line']}" in report

@@ -17,6 +17,12 @@ NULLCUDA = Path(__file__).parents[1] / "nullcuda" / "run"
 HAS_CUDA_BUILD = any(
     Path(d.locate_file("torch/lib/libtorch_cuda.so")).exists() for d in distributions(name="torch")
 )
+# Such a torch binds each NCCL group to the GPU with its rank's number, and refuses the tensors of any other.
+BINDS_EVERY_GROUP = any(
+    "process_group.bound_device_id = device"
+    in Path(d.locate_file("torch/distributed/distributed_c10d.py")).read_text()
+    for d in distributions(name="torch")
+)
 DEVICES = ["sim", "nullcuda"] if HAS_CUDA_BUILD else ["sim"]
 
 

@@ -6,6 +6,7 @@ import ctypes
 import enum
 import functools
 import itertools
+import multiprocessing
 import os
 import re
 import sys
@@ -17,6 +18,7 @@ from typing import Any
 import torch
 
 from pytest_gpucheck.api.sources import origin_of
+from pytest_gpucheck.device import visibility
 from pytest_gpucheck.device.cards import Card
 from pytest_gpucheck.device.simulator.library import native
 from pytest_gpucheck.device.simulator.patching import C, cuda, replace, replace_bindings
@@ -120,24 +122,35 @@ def _exchange_device(device: int) -> int:
     return int(C._accelerator_exchangeDevice(device))
 
 
-@functools.cache
-def _start_driver() -> None:
-    """From now on, a GPU would refuse this process's forks."""
-    os.register_at_fork(after_in_child=native.set_bad_fork)
+class _Driver:
+    """CUDA starts at the first call that needs it. Its devices are fixed then, and its forks are refused."""
 
+    def __init__(self, devices: int) -> None:
+        self._devices, self._has_started = devices, False
 
-def _count_devices() -> int:
-    """`is_available` ends here. On a real GPU, gpucheck asks in a way that does not start the driver."""
-    asker = sys._getframe(1).f_back
-    if not asker or origin_of(asker.f_code.co_filename) != "plugin":
-        _start_driver()
-    return int(native.device_count())
+    def count_by_nvml(self) -> int:
+        # Only in a rank: a test that hid GPUs for itself would hide them from the rest of the run.
+        if not self._has_started and multiprocessing.parent_process() and visibility.is_chosen():
+            native.set_device_count(min(self._devices, len(cuda._parse_visible_devices())))
+        return int(native.device_count())
 
+    def count(self) -> int:
+        """`is_available` ends here. On a real GPU, gpucheck asks in a way that does not start CUDA."""
+        asker = sys._getframe(2).f_back
+        if not asker or origin_of(asker.f_code.co_filename) != "plugin":
+            self._start()
+        return int(native.device_count())
 
-def _initialise() -> None:
-    if not native.device_count():
-        raise RuntimeError("No CUDA GPUs are available")
-    _start_driver()
+    def initialise(self) -> None:
+        self._start()
+        if not native.device_count():
+            raise RuntimeError("No CUDA GPUs are available")
+
+    def _start(self) -> None:
+        if not self._has_started:
+            self.count_by_nvml()
+            self._has_started = True
+            os.register_at_fork(after_in_child=native.set_bad_fork)
 
 
 def _memory_used(device: Any = None) -> int:
@@ -186,7 +199,7 @@ def properties_of(devices: int, card: Card) -> list[DeviceProperties]:
 
 
 def install(devices: int, card: Card) -> None:
-    properties = properties_of(devices, card)
+    properties, driver = properties_of(devices, card), _Driver(devices)
     native.set_workspace_size(_workspace_size(card))
     if not C._has_cuda:
         _pose_as_cuda_build()
@@ -200,9 +213,9 @@ def install(devices: int, card: Card) -> None:
     replace_bindings(
         {
             "_CudaDeviceProperties": DeviceProperties,
-            "_cuda_init": _initialise,
+            "_cuda_init": lambda: driver.initialise(),
             "_cuda_isInBadFork": lambda: False,
-            "_cuda_getDeviceCount": _count_devices,
+            "_cuda_getDeviceCount": lambda: driver.count(),
             "_cuda_getDevice": lambda: native.current_device(),
             "_cuda_setDevice": lambda device: C._accelerator_setDeviceIndex(device),
             "_cuda_exchangeDevice": _exchange_device,
@@ -221,7 +234,8 @@ def install(devices: int, card: Card) -> None:
             "_cuda_tunableop_is_enabled": lambda: False,
         }
     )
-    cuda._cached_device_count = devices
+    replace(cuda, "_device_count_nvml", driver.count_by_nvml)
+    cuda._cached_device_count = None
     cuda._get_device_properties = lambda device: properties[device]
     cuda.default_generators = tuple(torch.Generator(f"cuda:{index}") for index in range(devices))
     # These two compare the device with the kernels of the build.

@@ -5,15 +5,22 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import HAS_CUDA_BUILD, assert_as_labelled, labelled_tests, run_pytest
+from harness import BINDS_EVERY_GROUP, HAS_CUDA_BUILD, assert_as_labelled, labelled_tests, run_pytest
 
 CASES = Path(__file__).with_name("cases")
 LABELS = {test: labels for test, labels in labelled_tests(CASES).items() if "::test_unchecked_" not in test}
+NEED_UNBOUND_GROUPS = """
+    bug_objects_gathered_with_no_device_chosen ok_device_number_differs_from_the_rank ok_nccl_is_told_to_share
+    ok_lazy_group_has_a_stream_for_the_send bug_devices_hidden_after_cuda_has_started
+"""
+LEFT_OUT = NEED_UNBOUND_GROUPS.split() * BINDS_EVERY_GROUP
+LABELS = {test: labels for test, labels in LABELS.items() if test.partition("::test_")[2] not in LEFT_OUT}
 
 
 @pytest.fixture(scope="module")
 def outcome():
-    return run_pytest(CASES, "--gpucheck", "--gpucheck-checks=collectives", device="sim")
+    chosen = " and ".join(f"not {name}" for name in LEFT_OUT)
+    return run_pytest(CASES, "--gpucheck", "--gpucheck-checks=collectives", "-k", chosen, device="sim")
 
 
 @pytest.mark.parametrize("test", LABELS)
@@ -62,6 +69,7 @@ ON_THE_REAL_PATH = """
 @pytest.mark.skipif(not HAS_CUDA_BUILD, reason="needs torch's CUDA build")
 def test_on_torchs_own_nccl_backend():
     tests = [f"test_collectives_variants.py::test_{name}" for name in ON_THE_REAL_PATH.split()]
+    tests = [test for test in tests if test in LABELS]
     outcome = run_pytest(CASES, "--gpucheck", "--gpucheck-checks=collectives", *tests, device="nullcuda-bare")
     for test in tests:
         assert_as_labelled(outcome, test, LABELS[test])

@@ -203,6 +203,7 @@ void bind_setup(Module m) {
 
 void bind_devices(Module m) {
   m.def("device_count", [] { return device_count; });
+  m.def("set_device_count", [](int count) { device_count = count; });
   m.def("current_device", [] { return int(gpu().index()); });
   m.def("has_context", [](int device) { return has_context[gpu(device).index()].load(); });
   m.def("check_context", check_context);

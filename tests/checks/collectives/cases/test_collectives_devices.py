@@ -35,6 +35,7 @@ def count_ranks(rank, device="cuda"):
 
 def only_own_device_visible(rank):
     os.environ["CUDA_VISIBLE_DEVICES"] = str(rank)
+    assert torch.cuda.device_count() == 1
 
 
 def test_ok_each_rank_sees_another_gpu_as_its_first():
