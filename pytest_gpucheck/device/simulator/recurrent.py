@@ -27,7 +27,7 @@ def _is_surely_cudnns(args: tuple[Any, ...]) -> bool:
     return (
         all(type(tensor) in (Tensor, torch.nn.Parameter) for tensor in tensors)
         and not C._are_functorch_transforms_active()
-        and not torch.jit.is_tracing()
+        and not C._is_tracing()
         and torch.backends.cudnn.enabled
         and tensors[0].is_cuda
         and tensors[0].dtype in (torch.float16, torch.float32, torch.float64)
