@@ -20,6 +20,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch.autograd import forward_ad
+from torch.jit._trace import trace
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -326,7 +327,7 @@ def compare_entry(comparison, entry, sample):
             out = tree_map(torch.zeros_like, function(*sample.inputs()))
             attempt("out", plain, sample.bound(entry.op, out=out), False)
     with contextlib.suppress(Exception):
-        traced = torch.jit.trace(first_result(function), tuple(sample.inputs()), check_trace=False)
+        traced = trace(first_result(function), tuple(sample.inputs()), check_trace=False)
         with torch.jit.optimized_execution(False):
             attempt("TorchScript", plain, traced, False)
 

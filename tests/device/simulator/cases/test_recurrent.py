@@ -3,6 +3,8 @@
 import pytest
 import torch
 from torch import nn
+from torch.jit._script import script  # torch 2.16 no longer has these names in torch.jit.
+from torch.jit._trace import trace
 from torch.nn.utils.rnn import pack_sequence
 
 
@@ -72,5 +74,5 @@ class Encoder(nn.Module):
 def test_compilers_take_the_layer():
     layer, inputs = Encoder().cuda(), sequence()
     exported = [torch.export.export(layer, (inputs,), strict=strict).module() for strict in (False, True)]
-    for made in (torch.jit.script(layer), torch.jit.trace(layer, inputs), torch.compile(layer), *exported):
+    for made in (script(layer), trace(layer, inputs), torch.compile(layer), *exported):
         torch.testing.assert_close(made(inputs), layer(inputs))

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.jit._script import script  # torch 2.16 no longer has this name in torch.jit.
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
@@ -167,7 +168,7 @@ def test_ok_selective_checkpoint():
 
 
 def test_bug_write_in_a_scripted_loop():
-    @torch.jit.script
+    @script
     def copy_rows(target: torch.Tensor, source: torch.Tensor):
         for row in range(source.size(0)):
             target[row : row + 1] = source[row : row + 1]

@@ -3,13 +3,16 @@ import io
 import pytest
 import torch
 from torch import Tensor, nn
+from torch.jit._script import script  # torch 2.16 no longer has these names in torch.jit.
+from torch.jit._serialization import load, save
+from torch.jit._trace import trace
 from torch.testing import assert_close
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
 
 def test_scripted_indexing():
-    @torch.jit.script
+    @script
     def pick(table: Tensor, rows: Tensor):
         table[rows, rows] = -table[rows, rows]
         return table[rows], table[:, rows], table[table > 2]
@@ -33,5 +36,5 @@ LAYERS = {
 def test_traced_layer_follows_its_input(name):
     make, shape = LAYERS[name]
     layer, other, file = make().cuda(), torch.randn(shape, device="cuda"), io.BytesIO()
-    torch.jit.save(torch.jit.trace(layer, torch.randn_like(other), check_trace=False), file)
-    assert_close(torch.jit.load(io.BytesIO(file.getvalue()))(other), layer(other))
+    save(trace(layer, torch.randn_like(other), check_trace=False), file)
+    assert_close(load(io.BytesIO(file.getvalue()))(other), layer(other))
