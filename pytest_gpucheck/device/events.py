@@ -46,6 +46,7 @@ class Hint(enum.IntEnum):
     NO_HINT = 0
     ONLY_READS = 1
     HOST_WAITS = 2
+    FROM_PYTHON = 3  # So we will see who waits for its work.
 
 
 class Event(NamedTuple):

@@ -65,6 +65,8 @@ def reason(doubt: Doubt, names: Names) -> str:
     pair = f"{names.where(doubt.later.site)} may race with {names.where(doubt.earlier.site)}"
     for access in doubt:
         if access.kind in (UNSEEN, UNSEEN_READ):
+            if names.operator(access).startswith("c10d::"):
+                return f"{pair}: this torch does not show its own waits for {names.operator(access)}"
             on_device = names.tap.layout(access.layout).device >= 0
             advice = "; say what it does with declare_access" if on_device else ""
             return f"{pair}: {names.operator(access)} gives the memory to code that we cannot see{advice}"

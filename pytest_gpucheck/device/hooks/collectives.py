@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from pytest_gpucheck.device.distributed import methods
-from pytest_gpucheck.device.events import HOST, SYNC_STREAM, Hint
+from pytest_gpucheck.device.distributed import calls, methods
+from pytest_gpucheck.device.events import HOST, RECORD, SYNC_EVENT, SYNC_STREAM, WAIT, Hint
 from pytest_gpucheck.device.feed import Feed
 from pytest_gpucheck.device.observer import Observer
 from pytest_gpucheck.instrument.patches import Patches
@@ -32,6 +32,11 @@ class _Hooks:
         self._barriers: weakref.WeakSet[Any] = weakref.WeakSet()  # Their works.
         self._streams: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()  # By group.
         self._works: weakref.WeakKeyDictionary[Any, Any] | None = None  # By the future of their result.
+        # Since torch 2.16, a wait for a work that is done already calls nothing that the tap hears.
+        backend = getattr(torch.distributed, "ProcessGroupNCCL", object)
+        self._hides_waits = not feed.simulated and backend.__name__ == "ProcessGroupNCCL2"
+        self._ends: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # Each work's device.
+        self._latest_stream = HOST
 
     def install(self) -> None:
         group_class, work_class = torch.distributed.ProcessGroup, torch.distributed.Work
@@ -41,6 +46,9 @@ class _Hooks:
         methods.watch(self._patches, work_class, "wait", self._wait)
         methods.watch(self._patches, work_class, "is_completed", self._is_completed)
         methods.watch(self._patches, work_class, "get_future_result", self._get_future_result)
+        if self._hides_waits:
+            self._feed.tap.native.nccl_hides_waits()
+            methods.watch(self._patches, group_class, "_end_coalescing", self._end_batch)
 
     @contextlib.contextmanager
     def _hint(self, value: Hint) -> Iterator[None]:
@@ -54,17 +62,42 @@ class _Hooks:
         __tracebackhide__ = True
         take_stream = self._feed.tap.native.take_collective_stream
         take_stream()
-        with (
-            self._hint(Hint.ONLY_READS)
-            if _only_reads(name, group, args, kwargs)
-            else contextlib.nullcontext()
-        ):
+        with self._hint(Hint.ONLY_READS if _only_reads(name, group, args, kwargs) else Hint.FROM_PYTHON):
             work = original(*args, **kwargs)
         if (stream := take_stream()) != HOST:
             self._streams.setdefault(group, set()).add(stream)
+            self._latest_stream = stream
         if name == "barrier" and work:
             self._barriers.add(work)
+        if self._hides_waits and name == "barrier" and calls.is_nccl(group):
+            self._feed.attempt(self._follow_barrier, work)
+        elif self._hides_waits and work and stream != HOST:
+            self._feed.attempt(self._record_end, work, stream)
         return work
+
+    def _end_batch(self, original: Any, group: Any, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if (work := original(*args, **kwargs)) and self._latest_stream != HOST:
+            self._feed.attempt(self._record_end, work, self._latest_stream)
+        return work
+
+    def _follow_barrier(self, work: Any) -> None:
+        if work:
+            self._record_end(work, self._feed.tap.current_stream())
+        else:
+            self._feed.tap.log(SYNC_STREAM, self._feed.tap.current_stream())
+
+    def _record_end(self, work: Any, stream: int) -> None:
+        """An event of our own stands in for the work's."""
+        self._feed.tap.log(RECORD, stream, id(work))
+        self._ends[work] = self._feed.tap.stream(stream).device
+
+    def _wait_for_end(self, work: Any, holds_host: bool) -> None:
+        tap = self._feed.tap
+        if work in self._ends and holds_host:
+            tap.log(SYNC_EVENT, HOST, id(work))
+        elif work in self._ends:
+            tap.log(WAIT, tap.stream_id(torch.cuda.current_stream(self._ends[work])), id(work))
 
     def _shutdown(self, original: Any, group: Any) -> None:
         """NCCL waits for the group's collectives, on no stream or event of torch's."""
@@ -76,10 +109,11 @@ class _Hooks:
     def _wait(self, original: Any, work: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Where it holds the host, it only polls the work's event."""
         __tracebackhide__ = True
-        if not (work in self._barriers or methods.wait_holds_host(*args, **kwargs)):
-            return original(*args, **kwargs)
-        with self._hint(Hint.HOST_WAITS):
-            return original(*args, **kwargs)
+        holds_host = work in self._barriers or methods.wait_holds_host(*args, **kwargs)
+        with self._hint(Hint.HOST_WAITS) if holds_host else contextlib.nullcontext():
+            answer = original(*args, **kwargs)
+        self._feed.attempt(self._wait_for_end, work, holds_host)
+        return answer
 
     def _is_completed(self, original: Any, work: Any) -> bool:
         __tracebackhide__ = True
@@ -106,6 +140,7 @@ class _Hooks:
 
     def _host_has_waited(self, work: Any) -> None:
         """A work's event is private. Waiting for it again shows it to the tap."""
+        self._wait_for_end(work, holds_host=True)
         with contextlib.suppress(RuntimeError):  # The program asks for errors itself.
             work.get_future()  # Gloo's sends and receives have none, and each wait takes a further message.
             with self._hint(Hint.HOST_WAITS):

@@ -60,8 +60,9 @@ class _Calls:
             (group_class, "_start_coalescing", "_end_coalescing"),
             (backend_class, "_group_start", "_group_end"),
         ):
-            methods.watch(patches, cls, begin, self._begin_batch)
-            methods.watch(patches, cls, end, self._end_batch)
+            if begin in vars(cls):  # The NCCL backend of torch 2.16 has no such pair.
+                methods.watch(patches, cls, begin, self._begin_batch)
+                methods.watch(patches, cls, end, self._end_batch)
         methods.watch(patches, torch.distributed.Work, "wait", self._wait)
 
     def _kernel(self, name: str) -> Callable[..., Any]:

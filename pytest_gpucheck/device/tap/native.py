@@ -28,6 +28,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "hide": (None, c_int),
     "is_hidden": (c_bool,),
     "hint": (None, c_int),
+    "nccl_hides_waits": (None,),
     "take_collective_stream": (c_int,),
     "next_tick": (c_int64,),
     "log": (None, c_int, c_int, c_int64),

@@ -1,25 +1,35 @@
 from pathlib import Path
 
 import pytest
-from harness import HAS_CUDA_BUILD, assert_as_labelled, labelled_tests, run_pytest
+from harness import BINDS_EVERY_GROUP, HAS_CUDA_BUILD, assert_as_labelled, labelled_tests, run_pytest
 
 CASES = Path(__file__).with_name("cases")
-LABELS = labelled_tests(CASES)
+# These deadlock in a bound group, whose sends share the stream of its collectives.
+NEED_UNBOUND_GROUPS = ("test_ok_an_async_collective_does_not_block_its_rank", "test_ok_ring")
+# These hold the simulator to the messages and the memory of the backend before torch 2.16.
+OF_THE_OLDER_BACKEND = (
+    "dtypes_that_nccl_lacks",
+    "refuses_another_device",
+    "keeps_its_memory",
+    "releases_the_input",
+)
+LEFT_OUT = NEED_UNBOUND_GROUPS * BINDS_EVERY_GROUP
+LABELS = {test: labels for test, labels in labelled_tests(CASES).items() if not test.endswith(LEFT_OUT)}
 
 
 @pytest.fixture(scope="module")
 def outcome():
-    return run_pytest(CASES, "--gpucheck", "--gpucheck-checks=races,collectives", device="sim")
+    chosen = " and ".join(f"not {name}" for name in LEFT_OUT)
+    return run_pytest(CASES, "--gpucheck", "--gpucheck-checks=races,collectives", "-k", chosen, device="sim")
 
 
 @pytest.mark.skipif(not HAS_CUDA_BUILD, reason="needs torch's CUDA build")
 def test_the_same_on_torchs_own_nccl_backend():
-    outcome = run_pytest(
-        CASES, "--gpucheck", "--gpucheck-checks=races", "test_as_nccl.py", device="nullcuda-bare"
-    )
-    for test in LABELS:
-        if test.startswith("test_as_nccl.py"):
-            assert_as_labelled(outcome, test, LABELS[test])
+    tests = [test for test in LABELS if test.startswith("test_as_nccl.py")]
+    tests = [test for test in tests if not test.endswith(OF_THE_OLDER_BACKEND * BINDS_EVERY_GROUP)]
+    outcome = run_pytest(CASES, "--gpucheck", "--gpucheck-checks=races", *tests, device="nullcuda-bare")
+    for test in tests:
+        assert_as_labelled(outcome, test, LABELS[test])
 
 
 @pytest.mark.parametrize("test", LABELS)

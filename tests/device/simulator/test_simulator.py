@@ -37,6 +37,9 @@ def results_of(outcome, test):
 def test_program_passes_and_is_checked(outcome, program):
     if results_of(outcome, program) == {"skipped"} and not outcome.unchecked(program):
         pytest.skip("it needs something that is not installed")
+    if any("may accept in this newer one" in reason for reason in outcome.unchecked(program)):
+        assert "failed" not in results_of(outcome, program)
+        pytest.skip("the rules of refusal are those of an older torch")
     assert results_of(outcome, program) == {"passed"}
     assert outcome.findings(program) == outcome.unchecked(program) == []
 

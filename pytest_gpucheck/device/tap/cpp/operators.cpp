@@ -13,6 +13,7 @@ using Key = c10::DispatchKey;
 
 thread_local Call* current = nullptr;
 at::CallbackHandle callback;
+bool nccl_hides_waits = false;
 
 // The stack of TorchScript or of a transform has values of its own below those of the call.
 Values last(size_t count, Values stack) { return stack.slice(stack.size() - std::min(count, stack.size())); }
@@ -281,6 +282,7 @@ void on_stream_wait(int stream) {
   stash(current->storages, stream);
   for (auto& access : current->accesses) {
     if (access.device() >= 0) access.row.stream = stream;
+    if (nccl_hides_waits && hint == NO_HINT) access.row.kind = access.writes() ? UNSEEN : UNSEEN_READ;
     if (current->plan->records_stream) on_record_stream(access.address, stream);
     current->log(access);
   }
@@ -288,6 +290,9 @@ void on_stream_wait(int stream) {
 }
 
 extern "C" {
+
+// A collective that C++ starts can then raise a doubt, and no race.
+void tap_nccl_hides_waits() { nccl_hides_waits = true; }
 
 void tap_hint(int value) { hint = Hint(value); }
 

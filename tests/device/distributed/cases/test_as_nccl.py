@@ -36,6 +36,23 @@ def test_ok_waiting_for_a_barrier_holds_the_host():
     loss.sum()
 
 
+def test_ok_result_is_read_after_the_wait():
+    first, second = ones(), ones()
+    work = dist.all_reduce(first, async_op=True)
+    with dist._coalescing_manager(device=torch.device("cuda", 0), async_ops=True) as batch:
+        dist.all_reduce(second)
+    work.wait()
+    first.sum()
+    batch.wait()
+    second.sum()
+
+
+def test_ok_blocking_barrier_holds_the_host():
+    loss = ones().to("cpu", non_blocking=True)
+    dist.barrier()
+    loss.sum()
+
+
 def test_ok_input_is_kept_until_the_work_is_done():
     gathered, shard = ones(), ones()
     future = dist.all_gather_into_tensor(gathered, shard, async_op=True).get_future()

@@ -69,6 +69,9 @@ def test_writes_reach_the_parts():
         sparse.to_dense().cpu() + sparse
 
 
+@pytest.mark.skipif(
+    torch.__version__ >= "2.15", reason="a newer torch may have gained the kernel, so the simulator runs it"
+)
 def test_a_product_that_only_the_cpu_has():
     with pytest.raises(NotImplementedError, match="from the 'SparseCsrCUDA' backend"):
         torch.sparse.mm(MATRIX.cuda().to_sparse_csr(), MATRIX.cuda(), reduce="amax")

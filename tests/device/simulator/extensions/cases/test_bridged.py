@@ -23,7 +23,7 @@ def ops():
 
 
 def ramp():
-    return torch.arange(1.0, 5, device="cuda")
+    return torch.arange(1.0, 5, device="cuda")  # earlier
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_bug_own_stream_is_never_joined(ops):
 
 def test_bug_current_stream_is_ignored(ops):
     with torch.cuda.stream(torch.cuda.Stream()):
-        x = ramp()  # earlier
+        x = ramp()
         ops.twice_(x, False)  # expect: stream-race
     torch.cuda.synchronize()
 
