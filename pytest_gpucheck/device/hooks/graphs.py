@@ -17,11 +17,18 @@ from pytest_gpucheck.device.observer import Observer
 from pytest_gpucheck.instrument.patches import Patches
 
 SERVES = (Observer.rows, Observer.capture, Observer.replay)
+_EXTERNAL = "_gpucheck_external"
 
 
 def _is_called_by_inductor() -> bool:
     callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe()))
     return "torch._inductor.cudagraph_trees" in callers
+
+
+class _External:
+    """Lives as long as its event. torch 2.11 leaves a weak reference to the event itself dangling."""
+
+    handle = 0  # An event has none until it is recorded.
 
 
 class _Graphs:
@@ -34,7 +41,7 @@ class _Graphs:
         self._began: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._pools: weakref.WeakValueDictionary[tuple[int, int], Pool] = weakref.WeakValueDictionary()
         self._pool_numbers = itertools.count(1)
-        self.external: weakref.WeakSet[torch.cuda.Event] = weakref.WeakSet()
+        self.external: weakref.WeakSet[_External] = weakref.WeakSet()
 
     def began(self, graph: Any, worked: bool) -> None:
         if worked:
@@ -57,7 +64,7 @@ class _Graphs:
         self._known.pop(graph, None)
 
     def _external_events(self) -> set[int]:
-        return {event.cuda_event for event in self.external}
+        return {event.handle for event in self.external}
 
     def _begin(self, graph: Any) -> None:
         site, device = self._tap.native.current_site(), torch.cuda.current_device()
@@ -92,8 +99,14 @@ def install(feed: Feed, patches: Patches) -> None:
         __tracebackhide__ = True
         event = original(*args, **kwargs)
         if kwargs.get("external", any(args[4:5])):
-            graphs.external.add(event)
+            graphs.external.add(vars(event).setdefault(_EXTERNAL, _External()))
         return event
+
+    def record(original: Any, event: Any, *args: Any, **kwargs: Any) -> None:
+        __tracebackhide__ = True
+        original(event, *args, **kwargs)
+        if external := vars(event).get(_EXTERNAL):
+            external.handle = event.cuda_event
 
     def enter_pool(original: Any, device: int, pool: tuple[int, int]) -> None:
         __tracebackhide__ = True
@@ -106,5 +119,6 @@ def install(feed: Feed, patches: Patches) -> None:
         original(device, pool)
 
     patches.wrap(torch.cuda.Event, "__new__", new_event)
+    patches.wrap(torch.cuda.Event, "record", record)
     patches.wrap(torch.cuda.memory, "_cuda_beginAllocateCurrentThreadToPool", enter_pool)
     patches.wrap(torch.cuda.memory, "_cuda_endAllocateToPool", leave_pool)

@@ -234,7 +234,6 @@ def mark_atomics(instructions: list[Instruction]) -> None:
         if (
             swap.flags & Flag.COMPARES
             and swap.size == 4
-            and first.flags & Flag.VOLATILE
             and first.inputs[0] == swap.inputs[0] in rounded
             and first.outputs == [swap.inputs[2]]
         ):
