@@ -11,14 +11,12 @@ import pytest
 
 # The first names have each been wrong by some route. We make the tap wrong about the last three.
 PROGRAM = """
-import json, random, torch
+import json, random
 from pytest_gpucheck.device import effects, events
 from tap_truth import compare
 
 NAMES = '''index_put gather take masked_fill nn.functional.embedding nn.functional.batch_norm linalg.lu sgn
     nn.functional.mse_loss conj_physical uniform resize_ sparse.sampled_addmm i0 erfinv frac'''.split()
-if torch.__version__ < "2.12":
-    NAMES.remove("linalg.lu")  # There the second run of its out= kernel crashes.
 effects._EFFECTS["aten::i0"] = [effects.Effect("self", events.NOTHING)]
 effects._EFFECTS["aten::erfinv_"] = [effects.Effect("self", events.READ)]
 effects._EFFECTS["aten::frac_"] = [effects.Effect("self", events.WRITE)]

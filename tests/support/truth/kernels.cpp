@@ -67,6 +67,7 @@ int64_t truth_try(const int64_t** first) {
   try {
     for (IValue& value : stack)
       if (value.isTensor() && value.toTensor().defined()) value = alias_of(value.toTensor());
+    Stack kept = stack;  // torch 2.11 drops a kernel's `out` arguments before it returns them.
     running->run_on(stack);
   } catch (const std::exception&) {
     return -1;
