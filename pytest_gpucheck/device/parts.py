@@ -12,6 +12,13 @@ from pytest_gpucheck.instrument.headers import c_enum, c_enum_of, c_struct, head
 
 ORIGINS = ("user", "library", "plugin", "runner", "bottom", "printer")  # Whose code a frame is.
 _TAP, _SIMULATOR = Path(__file__).parent / "tap/cpp", Path(__file__).parent / "simulator/native"
+# torch includes every vector instruction to get one that reads the clock.
+_CLOCK_ONLY = """#if __has_include(<x86gprintrin.h>)
+#include <x86gprintrin.h>
+#else
+#include_next <x86intrin.h>
+#endif
+"""
 
 
 def tap_alone() -> Path:
@@ -32,7 +39,11 @@ def simulator() -> Path:
 
 
 def _tap_headers() -> dict[str, str]:
-    return {"interpreter_stubs.h": _interpreter_stubs(), "shared.h": _shared_header()}
+    return {
+        "interpreter_stubs.h": _interpreter_stubs(),
+        "shared.h": _shared_header(),
+        "x86intrin.h": _CLOCK_ONLY,
+    }
 
 
 def _interpreter_stubs() -> str:

@@ -32,20 +32,28 @@ Tensor empty_strided(IntArrayRef size, IntArrayRef stride, std::optional<ScalarT
                                                      dtype_or_default(dtype)));
 }
 
-void record_stream(Tensor& tensor, Stream stream) { device_memory.recordStream(tensor.storage().data_ptr(), stream); }
+// The next three are boxed, since each signature that torch must box itself lengthens the build.
+void record_stream(const OperatorHandle&, Stack* stack) {
+  Stream stream = torch::jit::pop(*stack).toStream();
+  device_memory.recordStream(torch::jit::pop(*stack).toTensor().storage().data_ptr(), stream);
+}
 
 // The value may be on any device, since the host reads it.
-Tensor& masked_fill(Tensor& self, const Tensor& mask, const Tensor& value) {
+void masked_fill(const OperatorHandle&, Stack* stack) {
+  Tensor value = torch::jit::pop(*stack).toTensor(), mask = torch::jit::pop(*stack).toTensor();
+  const Tensor& self = stack->back().toTensor();
   TORCH_CHECK(value.dim() == 0, "masked_fill_ only supports a 0-dimensional value tensor, but got tensor with ", value.dim(),
               " dimension(s).");
   TORCH_CHECK(!self.is_cpu(), "masked_fill_: Expected inputs to be on same device");
-  return self.masked_fill_(mask, value.item());
+  self.masked_fill_(mask, value.item());
 }
 
-Tensor& fill(Tensor& self, const Tensor& value) {
+void fill(const OperatorHandle&, Stack* stack) {
+  Tensor value = torch::jit::pop(*stack).toTensor();
+  const Tensor& self = stack->back().toTensor();
   TORCH_CHECK(value.dim() == 0, "fill_ only supports 0-dimension value tensor but got tensor with ", value.dim(), " dimensions.");
-  if (self.device() != value.device()) return self.fill_(value.item());
-  return self.copy_(self.is_alias_of(value) ? value.clone() : value);
+  if (self.device() != value.device()) self.fill_(value.item());
+  else self.copy_(self.is_alias_of(value) ? value.clone() : value);
 }
 
 void refuse_operator(const OperatorHandle& op, Stack*) {
@@ -100,9 +108,9 @@ std::optional<torch::CppFunction> cuda_kernel(const OperatorHandle& op) {
   std::string name = toString(op.operator_name());
   if (name == "aten::empty.memory_format") return CppFunction(TORCH_FN(empty));
   if (name == "aten::empty_strided") return CppFunction(TORCH_FN(empty_strided));
-  if (name == "aten::record_stream") return CppFunction(TORCH_FN(record_stream));
-  if (name == "aten::masked_fill_.Tensor") return CppFunction(TORCH_FN(masked_fill));
-  if (name == "aten::fill_.Tensor") return CppFunction(TORCH_FN(fill));
+  if (name == "aten::record_stream") return CppFunction::makeFromBoxedFunction<&record_stream>();
+  if (name == "aten::masked_fill_.Tensor") return CppFunction::makeFromBoxedFunction<&masked_fill>();
+  if (name == "aten::fill_.Tensor") return CppFunction::makeFromBoxedFunction<&fill>();
   if (name == "aten::index_fill_.int_Tensor") return CppFunction::makeFromBoxedFunction<&run_as_it_is<DispatchKey::CPU>>();
   if (rule_book.is_missing(op, DispatchKey::CUDA)) return std::nullopt;
   if (name == "aten::copy_") return CppFunction::makeFromBoxedFunctor(std::make_unique<Copy>(op));

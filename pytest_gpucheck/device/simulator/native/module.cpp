@@ -147,10 +147,11 @@ PyObject* list_segments() {
       rows.back().blocks.push_back({uintptr_t(block->start), block->size, block->requested, block->state, block->serial});
   }
   lock.unlock();
-  return python::to(rows | std::views::transform([](const Row& row) {
-    return Py_BuildValue("ikklN(KK)N", row.stream.device_index(), row.start, row.size, row.stream.id(), python::to(row.small),
-                         row.pool.first, row.pool.second, python::to(row.blocks));
-  }));
+  std::vector<PyObject*> segments;
+  for (const Row& row : rows)
+    segments.push_back(Py_BuildValue("ikklN(KK)N", row.stream.device_index(), row.start, row.size, row.stream.id(),
+                                     python::to(row.small), row.pool.first, row.pool.second, python::to(row.blocks)));
+  return python::to(segments);
 }
 
 void set_historian(PyObject* callback) {

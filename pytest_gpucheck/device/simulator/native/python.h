@@ -2,7 +2,7 @@
 #pragma once
 #include <Python.h>
 
-#include <ranges>
+#include <algorithm>
 #include <utility>
 
 #include "errors.h"
