@@ -32,6 +32,15 @@ def test_the_same_on_torchs_own_nccl_backend():
         assert_as_labelled(outcome, test, LABELS[test])
 
 
+@pytest.mark.skipif(not (HAS_CUDA_BUILD and BINDS_EVERY_GROUP), reason="needs the NCCL backend of torch 2.16")
+def test_a_collective_whose_waits_are_hidden_is_not_checked():
+    test = "test_one_rank.py::test_bug_functional_collective_without_wait_tensor"
+    outcome = run_pytest(CASES, "--gpucheck", "--gpucheck-checks=races", test, device="nullcuda-bare")
+    (reason,) = outcome.unchecked(test)
+    assert "this torch does not show its own waits for c10d::allreduce_" in reason
+    assert outcome.findings() == []
+
+
 @pytest.mark.parametrize("test", LABELS)
 def test_case(outcome, test):
     assert_as_labelled(outcome, test, LABELS[test])
