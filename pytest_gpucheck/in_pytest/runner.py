@@ -127,9 +127,10 @@ class Runner:
         if errors := failing(results):
             complaints.append(render_all(merged(errors)))
         elif void := next((one for one in results if isinstance(one, Unchecked) and one.skips), None):
-            skip(report, item, void.reason)
             if call.when == "teardown":  # Too late to skip, but its error means nothing.
                 report.outcome, report.longrepr = "passed", None
+            else:
+                skip(report, item, void.reason)
         if call.when == "teardown":
             complaints += self._close(attempt, report)
         if complaints:

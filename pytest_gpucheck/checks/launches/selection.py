@@ -76,7 +76,9 @@ class Selection:
             if not self.is_ignored(path)
             for header in project().view(project().file(path))
         }
-        for path in sorted(included and included & set(project().paths)):
+        if included:  # Otherwise the project need not be loaded.
+            included &= set(project().paths)
+        for path in sorted(included):
             if not path.name.endswith(CUDA_SUFFIXES) and self._is_missed(project, path):
                 reasons[path] = _OTHER_KIND
         if self.is_whole:

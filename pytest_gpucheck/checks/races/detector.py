@@ -9,7 +9,7 @@ import ctypes
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pytest_gpucheck.checks.races import library
@@ -62,12 +62,12 @@ class Detector:
         if self._faults:
             raise self._faults.pop()
 
-    def layouts_in_use(self) -> Iterator[int]:
+    def layouts_in_use(self) -> list[int]:
         self._shape.cache_clear()
         numbers = library.Numbers()
         count = self._library.detector_layouts(self._native, numbers)
         pairs: list[Race | Doubt] = [*self.races.values(), *self.doubts.values()]
-        return iter([*numbers[:count], *(row.layout for pair in pairs for row in (pair.earlier, pair.later))])
+        return [*numbers[:count], *(row.layout for pair in pairs for row in (pair.earlier, pair.later))]
 
     def _kept(self, answer: Callable[..., object]) -> Callable[..., object]:
         """An error cannot pass through native code, so `feed` raises it afterwards."""
