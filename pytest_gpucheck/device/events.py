@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Final, NamedTuple
 
+from pytest_gpucheck.instrument.headers import c_enum, c_struct
+
 # The kinds of event. Plain numbers, since they are compared in long loops.
 # An access is `kind <= WRITE_SOME`, and it writes if also `kind >= WRITE`.
 NOTHING: Final = -1
@@ -68,6 +70,14 @@ class Event(NamedTuple):
 Row = tuple[int, ...]
 ROW: Final = struct.Struct("iiqiiqqiiii")
 KIND, LAYOUT, START, STREAM, _, SUBJECT, TICK = range(7)
+
+
+def in_cpp() -> str:
+    """What C++ needs to read or write rows."""
+    special = {"HOST": HOST, "ENGINE_THREAD": ENGINE_THREAD, "EXPLAINING": EXPLAINING, "MAX_RUNS": MAX_RUNS}
+    return "\n".join(
+        [c_enum("Kind", KINDS), c_enum("Special", special), c_struct("Row", Event._fields, ROW.format)]
+    )
 
 
 def packed(rows: Iterable[Row]) -> bytes:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pytest_gpucheck.device import effects, events, undefined
 from pytest_gpucheck.instrument.build import build, torch_folder
-from pytest_gpucheck.instrument.headers import c_enum, c_enum_of, c_struct, header
+from pytest_gpucheck.instrument.headers import c_enum, c_enum_of, header
 
 ORIGINS = ("user", "library", "plugin", "runner", "bottom", "printer")  # Whose code a frame is.
 _TAP, _SIMULATOR = Path(__file__).parent / "tap/cpp", Path(__file__).parent / "simulator/native"
@@ -56,12 +56,7 @@ def _interpreter_stubs() -> str:
 def _shared_header() -> str:
     return header(
         "gpucheck",
-        c_enum("Kind", events.KINDS),
-        c_enum(
-            "Special",
-            {name: getattr(events, name) for name in ("HOST", "ENGINE_THREAD", "EXPLAINING", "MAX_RUNS")},
-        ),
-        c_struct("Row", events.Event._fields, events.ROW.format),
+        events.in_cpp(),
         c_enum("Origin", {name.upper(): number for number, name in enumerate(ORIGINS)}),
         c_enum_of(events.Hint),
         c_enum_of(effects.Style),

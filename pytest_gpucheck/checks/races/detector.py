@@ -38,23 +38,19 @@ class Detector:
         self.streams: set[int] = set()  # Those that used memory, and HOST if it used pinned memory.
         self._shape = functools.lru_cache(maxsize=1 << 16)(lambda layout: Shape.of(layout_of(layout)))
         self._library = library.load()
-        self._native = self._library.detector_new()
-        weakref.finalize(self, self._library.detector_delete, self._native).atexit = False
+        self._native = self._library.new(_JUDGE, self)
+        weakref.finalize(self, self._library.delete, self._native).atexit = False
         self._recent = b""  # The end of the earlier batches.
         self._first = 0  # The address of the batch that is being read.
         self._faults: list[BaseException] = []
 
     def feed(self, batch: bytes, devices: Sequence[int]) -> None:
         """`batch` holds packed rows, and `devices` the device of each stream in them."""
-        answers: list[Callable[..., object]] = [self._span, self._conflict, self._race, self._forgot]
-        judge = Judge(
-            *(kind(self._kept(one)) for (_, kind, *_), one in zip(Judge._fields_, answers, strict=True))
-        )
         count = len(devices)
         known, used = (ctypes.c_int32 * count)(*devices), (ctypes.c_bool * count)()
-        self._library.detector_prepare(self._native, judge, known, used, count)
+        self._library.prepare(self._native, known, used, count)
         self._first = position = ctypes.c_void_p.from_buffer(ctypes.c_char_p(batch)).value or 0
-        while notice := self._library.detector_feed(self._native, position, self._first + len(batch)):
+        while notice := self._library.feed(self._native, position, self._first + len(batch)):
             self._take_notice(_event_at(notice))
             position = notice + ROW.size
         self.streams.update(itertools.compress(range(count), used))
@@ -65,21 +61,17 @@ class Detector:
     def layouts_in_use(self) -> list[int]:
         self._shape.cache_clear()
         numbers = library.Numbers()
-        count = self._library.detector_layouts(self._native, numbers)
+        count = self._library.layouts(self._native, numbers)
         pairs: list[Race | Doubt] = [*self.races.values(), *self.doubts.values()]
         return [*numbers[:count], *(row.layout for pair in pairs for row in (pair.earlier, pair.later))]
 
-    def _kept(self, answer: Callable[..., object]) -> Callable[..., object]:
+    def _answer(self, *arguments: Any, question: str) -> object:
         """An error cannot pass through native code, so `feed` raises it afterwards."""
-
-        def call(*arguments: Any) -> object:
-            try:
-                return 0 if self._faults else answer(*arguments)
-            except BaseException as error:
-                self._faults.append(error)
-                return 0
-
-        return call
+        try:
+            return 0 if self._faults else getattr(self, f"_{question}")(*arguments)
+        except BaseException as error:
+            self._faults.append(error)
+            return 0
 
     def _take_notice(self, notice: Event) -> None:
         def is_withdrawn(row: Event) -> bool:
@@ -101,7 +93,7 @@ class Detector:
             self._doubt(earlier, later)
         return is_sure
 
-    def _span(self, layout: int) -> int:
+    def _span_of(self, layout: int) -> int:
         return self._shape(layout).span
 
     def _footprint(self, row: Event) -> tuple[int, Shape]:
@@ -161,7 +153,12 @@ class Detector:
             self.doubts[key] = Doubt(earlier, later)
 
     def _last_wait(self, waiter: int, source: int, after: int = 0) -> Wait | None:
-        if not (address := self._library.detector_last_wait(self._native, waiter, source)):
+        if not (address := self._library.last_wait(self._native, waiter, source)):
             return None
         wait, record = _event_at(address), _event_at(address + ROW.size)
         return Wait(wait, record if record.tick else None) if wait.tick > after else None
+
+
+_JUDGE = Judge(
+    *(kind(functools.partial(Detector._answer, question=name)) for name, kind, *_ in Judge._fields_)
+)

@@ -6,23 +6,22 @@ import ctypes
 import functools
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p, c_wchar_p
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from pytest_gpucheck.api.sources import origin_prefixes
 from pytest_gpucheck.device import effects, parts
+from pytest_gpucheck.instrument.functions import Functions, Signatures
 
 Callback = ctypes.CFUNCTYPE(None)
 Numbers = POINTER(c_int64)
 
-_SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
+_SIGNATURES: Signatures = {
     "start": (c_bool,),
     "stop": (None,),
     "see_operators": (None,),
     "has_trace": (c_bool,),
     "start_log": (None, Callback),
-    "stop_log": (None,),
     "take": (c_int64, POINTER(c_void_p)),
     "take_fault": (c_char_p,),
     "hide": (None, c_int),
@@ -70,21 +69,16 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "correct_style": (None, c_char_p, c_int),
     "correct_argument": (None, c_char_p, c_char_p, c_int, c_char_p, c_int, c_int, c_char_p),
 }
-_MAY_BLOCK = {"stop_log"}  # The others keep the GIL, so that we cause no thread switch.
 
 
-class Native:
-    """The library's functions, without their `tap_` prefix."""
-
+class Native(Functions):
     def __init__(self, path: Path) -> None:
-        blocking, quick = ctypes.CDLL(str(path)), ctypes.PyDLL(str(path))
-        for name, (result, *arguments) in _SIGNATURES.items():
-            function = getattr(blocking if name in _MAY_BLOCK else quick, f"tap_{name}")
-            function.restype, function.argtypes = result, arguments
-            setattr(self, name, function)
-
-    def __getattr__(self, name: str) -> Any:
-        raise AttributeError(name)
+        super().__init__(
+            ctypes.PyDLL(str(path)), "tap_", _SIGNATURES
+        )  # They keep the GIL, so no thread switches.
+        self.stop_log = Functions(
+            ctypes.CDLL(str(path)), "tap_", {"stop_log": (None,)}
+        ).stop_log  # It may block.
 
 
 @functools.cache

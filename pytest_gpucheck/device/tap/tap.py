@@ -123,8 +123,12 @@ class Tap:
         self._consume = None
 
     def drain(self) -> None:
-        with self.drained():
-            pass
+        with self._draining:
+            first = ctypes.c_void_p()
+            if (size := self.native.take(first)) and self._consume:
+                self._consume(ctypes.string_at(first, size))
+            if self.native.layouts_need_sweep():
+                self.native.sweep_layouts(*_as_array(list(self.layouts_in_use())))
 
     def _drain_in_background(self) -> None:
         collector.hold_off()
@@ -133,16 +137,10 @@ class Tap:
         finally:
             collector.let_go()
 
-    @contextlib.contextmanager
-    def drained(self) -> Iterator[None]:
-        """Inside, the consumer has had every event so far, and gets no more."""
-        with self._draining:
-            first = ctypes.c_void_p()
-            if (size := self.native.take(first)) and self._consume:
-                self._consume(ctypes.string_at(first, size))
-            if self.native.layouts_need_sweep():
-                self.native.sweep_layouts(*_as_array(list(self.layouts_in_use())))
-            yield
+    def drained(self) -> contextlib.AbstractContextManager[object]:
+        """Inside, the consumer has had every event before this call, and gets no more."""
+        self.drain()
+        return self._draining
 
     def log(self, kind: int, stream: int = HOST, subject: int = 0) -> None:
         self.native.log(kind, stream, subject)

@@ -59,7 +59,7 @@ def start_late(folder: str) -> None:
             visibility.stand_in_for_hidden_gpus()
         await_torch(folder)
         if suspect := os.environ.get(launching.SUSPECT):
-            Path(folder, "strangers", Path(suspect).name).unlink(missing_ok=True)
+            journal.withdraw_note(Path(folder), "stranger", Path(suspect).name)
 
 
 def end() -> None:

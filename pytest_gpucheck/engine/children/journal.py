@@ -1,10 +1,12 @@
 """The files through which a run and its children talk. They need no server, and outlast a crash.
 
-FOLDER/plan.json       what a child is to check
-FOLDER/children/ID/    a journal for each child that has something to say
-FOLDER/released/PID    the child's pool ended it, in the normal course
-FOLDER/strangers/ID    a link whose text says why a child could not load the plugin
-FOLDER/launched/PID    a link whose text names a child that may outlive the run
+FOLDER/plan.json                what a child is to check
+FOLDER/children/PID-ID/         a journal for each child that has something to say
+FOLDER/children/stranger-ID     a link whose text says why a child could not load the plugin
+FOLDER/children/launched-PID    a link whose text names a child that may outlive the run
+FOLDER/released/PID             the child's pool ended it, in the normal course
+
+One folder holds all that is news to the run, since it looks after each phase of each test.
 """
 
 from __future__ import annotations
@@ -27,6 +29,8 @@ from pytest_gpucheck.api.findings import Result, decode, encode
 SHARED = "shared"  # The subfolder that is `Run.shared_folder`.
 _ANSWER_SECONDS = 10
 
+NoteKind = Literal["stranger", "launched"]
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -48,27 +52,35 @@ class Plan:
 
 def make_folder() -> Path:
     folder = Path(tempfile.mkdtemp(prefix="gpucheck-"))
-    for name in ("children", "released", "strangers", "launched"):
+    for name in ("children", "released"):
         (folder / name).mkdir()
     return folder
 
 
-def note(folder: Path, kind: Literal["strangers", "launched"], key: object, text: str) -> None:
+def note(folder: Path, kind: NoteKind, key: object, text: str) -> None:
     with contextlib.suppress(OSError):  # The run is over.
-        (folder / kind / str(key)).symlink_to(text[:500])
+        (folder / "children" / f"{kind}-{key}").symlink_to(text[:500])
 
 
-def entries(folder: Path, kind: str) -> list[Path]:
-    """Asked nine times for each test, and nearly always empty. `iterdir` takes several times as long."""
-    return [folder / kind / name for name in os.listdir(f"{folder}/{kind}")]  # noqa: PTH208
+def withdraw_note(folder: Path, kind: NoteKind, key: object) -> None:
+    (folder / "children" / f"{kind}-{key}").unlink(missing_ok=True)
 
 
-def take_notes(folder: Path, kind: Literal["strangers", "launched"]) -> Iterator[tuple[str, str]]:
-    for link in entries(folder, kind):
+def news(folder: Path) -> list[Path]:
+    """The journals and the notes. There are seldom any, and `iterdir` takes several times as long."""
+    return [folder / "children" / name for name in os.listdir(f"{folder}/children")]  # noqa: PTH208
+
+
+def journals(entries: Iterable[Path]) -> list[Path]:
+    return [entry for entry in entries if entry.name[0].isdigit()]
+
+
+def take_notes(entries: Iterable[Path], kind: NoteKind) -> Iterator[tuple[str, str]]:
+    for link in (entry for entry in entries if entry.name.startswith(kind)):
         with contextlib.suppress(FileNotFoundError):  # Its child has withdrawn it.
             text = os.readlink(link)  # noqa: PTH115  # It is text, not a path.
             link.unlink()
-            yield link.name, text
+            yield link.name.removeprefix(f"{kind}-"), text
 
 
 class Writer:

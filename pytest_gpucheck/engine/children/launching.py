@@ -81,7 +81,7 @@ def children_report_to(folder: Path) -> Iterator[None]:
         ours = _variables(env, folder, seen.text) if isinstance(env, Mapping) else {}
         if why := seen.why_out_of_reach():
             ours[SUSPECT] = uuid.uuid4().hex
-            journal.note(folder, "strangers", ours[SUSPECT], why)
+            journal.note(folder, "stranger", ours[SUSPECT], why)
         is_plain = isinstance(env, Mapping) and b"PYTHONPATH" not in set(env) and len(args) < 11
         if is_plain and (VARIABLE in env or is_ours) and any(env.get(name) != ours[name] for name in ours):
             kwargs["env"] = {**env, **ours}

@@ -115,8 +115,10 @@ class Children:
 
     def _collect(self, folder: Path, test: Test, checks: dict[str, Check]) -> list[Result]:
         try:
-            results = list(self._adopt(self._read(folder), test, checks)) if checks else []
-            launched = [int(pid) for pid, _ in journal.take_notes(folder, "launched")]
+            if not ((news := journal.news(folder)) or self._readers):
+                return []
+            results = list(self._adopt(self._read(news), test, checks)) if checks else []
+            launched = [int(pid) for pid, _ in journal.take_notes(news, "launched")]
         except (OSError, ValueError) as error:
             reason = f"the results of child processes could not be read: {error!r}"
             return [Unchecked(reason, name, test.nodeid) for name in checks]
@@ -124,14 +126,14 @@ class Children:
             self._launched.setdefault(pid, test.nodeid)
         return results
 
-    def _read(self, folder: Path) -> dict[journal.Reader | None, list[Result]]:
-        for path in journal.entries(folder, "children"):
+    def _read(self, news: list[Path]) -> dict[journal.Reader | None, list[Result]]:
+        for path in journal.journals(news):
             if path.name not in self._readers:
                 self._readers[path.name] = journal.Reader(path)
         found: dict[journal.Reader | None, list[Result]] = {
             None: [
                 Unchecked(f"a child imported torch, but could not load gpucheck ({why})")
-                for _, why in journal.take_notes(folder, "strangers")
+                for _, why in journal.take_notes(news, "stranger")
             ]
         }
         silent = journal.ask(self._readers.values())

@@ -46,16 +46,22 @@ struct Wait {
 
 // As in library.py.
 struct Judge {
-  int64_t (*span_of)(int32_t layout);
-  bool (*conflict)(const Row* earlier, const Row* later);
-  void (*race)(const Row* earlier, const Row* later, const Row* free, const int32_t* kept_for, size_t count);
-  void (*forgot)();
+  int64_t (*span_of)(void* owner, int32_t layout);
+  bool (*conflict)(void* owner, const Row* earlier, const Row* later);
+  void (*race)(void* owner, const Row* earlier, const Row* later, const Row* free, const int32_t* kept_for, size_t count);
+  void (*forgot)(void* owner);
 };
 
+using Blocks = std::unordered_map<int64_t, Block>;
+
 struct Detector {
-  Judge judge{};
+  Judge judge;
+  void* owner;
   Clocks clocks{};
-  std::unordered_map<int64_t, Block> blocks{};
+  Blocks blocks{};
+  // Most blocks last a few operators, so the memory of a freed one serves the next.
+  std::vector<Blocks::node_type> spare_blocks{};
+  std::vector<Rows> spare_rows{};
   std::unordered_map<int64_t, Cache> caches{};
   std::unordered_map<int64_t, Wait> waits{};  // By waiter and source, which may be ANY.
   std::unordered_map<int64_t, int64_t> spans{};  // By layout.
@@ -68,13 +74,13 @@ struct Detector {
 
   int64_t end_of(const Row& row) {
     int64_t& span = spans[row.layout];
-    return row.start + (span ? span : span = judge.span_of(row.layout));
+    return row.start + (span ? span : span = judge.span_of(owner, row.layout));
   }
 
   const Row* latest_conflict(const Row& row, const History& history) {
     for (auto earlier = history.rows.rbegin(); earlier != history.rows.rend(); earlier++) {
       if (clocks.precedes(*earlier, row.stream)) break;
-      if (earlier->start < end_of(row) && row.start < end_of(*earlier) && judge.conflict(&*earlier, &row)) return &*earlier;
+      if (earlier->start < end_of(row) && row.start < end_of(*earlier) && judge.conflict(owner, &*earlier, &row)) return &*earlier;
     }
     return nullptr;
   }
@@ -99,23 +105,41 @@ struct Detector {
       meets_forgotten |= !clocks.precedes(history.stream, tick, row.stream) && start < end_of(row) && row.start < end;
     }
     for (const Row& earlier : uses) {
-      judge.race(&earlier, &row, nullptr, nullptr, 0);
+      judge.race(owner, &earlier, &row, nullptr, nullptr, 0);
       meets_born &= earlier.stream != block.born.use.stream;
     }
-    if (meets_forgotten && uses.empty()) judge.forgot();
-    if (meets_born) judge.race(&block.born.use, &row, &block.born.free, nullptr, 0);
+    if (meets_forgotten && uses.empty()) judge.forgot(owner);
+    if (meets_born) judge.race(owner, &block.born.use, &row, &block.born.free, nullptr, 0);
   }
 
-  static History& history_for(const Row& row, Block& block) {
+  Block& block_of(const Row& row) {
+    if (auto known = blocks.find(row.subject); known != blocks.end()) return known->second;
+    if (spare_blocks.empty()) return blocks[row.subject];
+    spare_blocks.back().key() = row.subject;
+    Block& block = blocks.insert(std::move(spare_blocks.back())).position->second;
+    spare_blocks.pop_back();
+    return block;
+  }
+
+  void recycle(Blocks::iterator entry) {
+    Block& block = entry->second;
+    for (History& history : block.histories)
+      if (history.rows.capacity() <= 2) history.rows.clear(), spare_rows.push_back(std::move(history.rows));
+    block.born = {}, block.histories.clear();
+    spare_blocks.push_back(blocks.extract(entry));
+  }
+
+  History& history_for(const Row& row, Block& block) {
     for (History& history : block.histories)
       if (history.stream == row.stream && history.writes == writes(row)) return history;
     if (block.histories.empty()) block.histories.reserve(2);
     block.histories.push_back({row.stream, writes(row)});
+    if (!spare_rows.empty()) block.histories.back().rows.swap(spare_rows.back()), spare_rows.pop_back();
     return block.histories.back();
   }
 
   void access(const Row& row) {
-    Block& block = blocks[row.subject];
+    Block& block = block_of(row);
     check(row, block);
     if (row.stream == HOST) return;  // Done on return, so it precedes all that is queued later.
     History& history = history_for(row, block);
@@ -135,9 +159,9 @@ struct Detector {
   void allocate(const Row& row) {
     Cache& cache = caches[pair_of(row.stream, row.arguments)];
     for (const Endangered& one : cache.endangered)
-      if (!clocks.precedes(one.use, row.stream)) judge.race(&one.use, &row, &one.free, one.kept_for.data(), one.kept_for.size());
+      if (!clocks.precedes(one.use, row.stream)) judge.race(owner, &one.use, &row, &one.free, one.kept_for.data(), one.kept_for.size());
     cache.endangered.clear();
-    if (cache.last.use.tick) blocks[row.subject] = {cache.last};
+    if (cache.last.use.tick) block_of(row).born = cache.last;
   }
 
   void free_after(const Row& use, const Row& row, Cache& cache) {
@@ -163,7 +187,7 @@ struct Detector {
           if (!is_unseen(*use)) break;  // One that is only possible must not hide one that is certain.
         }
       }
-      blocks.erase(block);
+      recycle(block);
       if (row.stream != HOST)
         for (const Row& use : uses) free_after(use, row, caches[pair_of(row.stream, row.arguments)]);
     }
@@ -204,13 +228,13 @@ struct Detector {
 
 extern "C" {
 
-void* detector_new() { return new Detector; }
+void* detector_new(const Judge* judge, void* owner) { return new Detector{*judge, owner}; }
 
 void detector_delete(Detector* detector) { delete detector; }
 
 // `used` gets a mark for each stream that uses memory.
-void detector_prepare(Detector* detector, const Judge* judge, const int32_t* devices, bool* used, size_t count) {
-  detector->judge = *judge, detector->used = {used, count};
+void detector_prepare(Detector* detector, const int32_t* devices, bool* used, size_t count) {
+  detector->used = {used, count};
   detector->clocks.know_devices(devices, count);
 }
 

@@ -17,21 +17,22 @@ inline void log_if_unreturned_result(const c10::TensorImpl& tensor, const Access
   if (!maker || !maker->plan->writes_results) return;
   const c10::Storage& storage = tensor.unsafe_storage();
   bool is_all = tensor.numel() * tensor.itemsize() == storage.nbytes() && size_t(span_of(access.layout)) == storage.nbytes();
-  maker->log_result(is_all ? access : *locate(storage, storage.nbytes()), state->owner);
+  Access result = is_all ? access : *locate(storage, storage.nbytes());
+  maker->log_result(result, state->owner);
 }
 
 // A tensor that is passed twice is one access with two names.
-inline void add_access(Accesses& accesses, Access&& access) {
+inline void merge_last(Accesses& accesses) {
+  const Access& access = accesses.back();
   const Row& row = access.row;
-  for (size_t i = 0; i < std::min<size_t>(accesses.size(), 8); i++) {
+  for (size_t i = 0; i < std::min<size_t>(accesses.size() - 1, 8); i++) {
     Row& same = accesses[i].row;
     if (same.subject != row.subject || same.start != row.start || accesses[i].layout != access.layout) continue;
     auto [weaker, stronger] = std::minmax({same.kind, row.kind});
     if (weaker == READ_SOME || stronger == READ_SOME || stronger == WRITE_SOME) continue;
     same.arguments |= row.arguments, same.kind = weaker == READ && stronger == WRITE ? UPDATE : stronger;
-    return;
+    return accesses.pop_back();
   }
-  accesses.push_back(std::move(access));
 }
 
 inline Indices indices_in(const c10::IValue& value) {
@@ -57,7 +58,7 @@ inline void add_selected(Call& call, Access&& access, const Role& role, Values i
     auto sizes = indices[0]->sizes();
     for (size_t i = 0; i < std::min<size_t>(sizes.size(), access.layout[LAYOUT_RANK]); i++)
       access.layout[LAYOUT_SIZES + 2 * i] = std::min(access.layout[LAYOUT_SIZES + 2 * i], sizes[i]);
-    if (indices[0]->numel()) add_access(call.accesses, std::move(access));
+    if (indices[0]->numel()) call.accesses.push_back(std::move(access)), merge_last(call.accesses);
     return;
   }
   if (access.device() >= 0 && rewrites_the_rest(role, Kind(access.row.kind), indices, inputs)) {
@@ -78,17 +79,17 @@ inline void collect_arguments(Call& call, Values inputs, int stream_for_pinned) 
     if (kind == NOTHING) continue;
     each_tensor(inputs[i], [&](auto& tensor) {
       if (role.is_out && call.style == KERNEL) call.outs.push_back({&tensor, tensor.numel()});
-      auto access = locate(tensor);
-      if (!access) return;
-      bool pinned = access->device() < 0;
-      if (pinned && (call.style == RELAYED || any_tensor(inputs, stands_for_device))) return;
-      if (!pinned && access->device() != device && call.copy.stream == HOST) stream = current_stream(device = access->device());
-      Row& row = access->row;
+      Access& access = call.accesses.emplace_back();
+      if (!locate(tensor, access)) return call.accesses.pop_back();
+      bool pinned = access.device() < 0;
+      if (pinned && (call.style == RELAYED || any_tensor(inputs, stands_for_device))) return call.accesses.pop_back();
+      if (!pinned && access.device() != device && call.copy.stream == HOST) stream = current_stream(device = access.device());
+      Row& row = access.row;
       row.kind = tensor.is_nested() ? of_unknown_part(kind) : kind;
       row.arguments = 1 << std::min<size_t>(i, 30), row.stream = pinned ? stream_for_pinned : stream, row.tick = call.tick;
-      log_if_unreturned_result(tensor, *access, call.outer);
-      if (role.selector == WHOLE || call.style == CUSTOM) add_access(call.accesses, std::move(*access));
-      else add_selected(call, std::move(*access), role, inputs);
+      log_if_unreturned_result(tensor, access, call.outer);
+      if (role.selector == WHOLE || call.style == CUSTOM) merge_last(call.accesses);
+      else add_selected(call, call.accesses.pop_back_val(), role, inputs);
     });
   }
 }

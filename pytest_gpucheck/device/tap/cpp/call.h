@@ -13,7 +13,7 @@
 namespace gpucheck {
 
 using Values = c10::ArrayRef<const c10::IValue>;
-using Accesses = c10::SmallVector<Access, 3>;
+using Accesses = c10::SmallVector<Access, 4>;
 
 struct Call : at::ObserverContext {
   Call(const Plan* plan, Style style, Call* outer) : plan(plan), style(style), outer(outer) {}
@@ -23,6 +23,7 @@ struct Call : at::ObserverContext {
   Style style;  // The plan's, unless this call's arguments or modes change it.
   Call* outer;
   const void* frame = innermost_frame();
+  int thread = current_thread();
   int64_t tick = next_tick();  // Taken before it runs, so that a synchronize inside covers it.
   bool enters_autograd = false;
   bool logged_inside = false;
@@ -45,11 +46,11 @@ struct Call : at::ObserverContext {
 
   void log(Access& access) {
     Row& row = access.row;
-    row.op = plan->op, row.site = site(), row.tick = tick, row.thread = current_thread();
+    row.op = plan->op, row.site = site(), row.tick = tick, row.thread = thread;
     log_inside(outer, access);
   }
 
-  void log_result(Access access, int stream) {
+  void log_result(Access& access, int stream) {
     access.row.kind = WRITE, access.row.arguments = 0;
     access.row.stream = copy.stream != HOST ? copy.stream : stream;
     log(access);
@@ -68,7 +69,10 @@ void each_tensor(const c10::IValue& value, Visit&& visit) {
     if (!is_sparse(tensor)) return visit(tensor);
     for (const auto* part : parts_of(tensor)) visit(*part);
   } else if (value.isList()) {
-    for (const auto& member : value.toListRef()) each_tensor(member, visit);
+    for (const auto& member : value.toListRef()) {
+      if (member.isInt()) break;
+      each_tensor(member, visit);
+    }
   }
 }
 

@@ -53,7 +53,7 @@ inline void end_copy(Call& call, const at::Tensor& result) {
   if (call.style == COPY_TO_NEW && copy.may_overlap_host) {
     const auto& host = *result.unsafeGetTensorImpl();
     copy.may_overlap_host = (copy.keeps_strides || result.is_contiguous()) && is_plain(host) && watch_if_pinned(host);
-    if (auto access = copy.may_overlap_host ? locate(host) : std::nullopt) call.log_result(*access, HOST);
+    if (Access access; copy.may_overlap_host && locate(host, access)) call.log_result(access, HOST);
   }
   // A download to pageable memory blocks in CUDA itself, which the trace does not report.
   if (!copy.may_overlap_host) log_ordering(SYNC_STREAM, copy.stream, 0, call.site());

@@ -16,16 +16,13 @@ constexpr size_t FIRST_SWEEP = 4 << 20, MAX_WEIGHT = 256 << 20;  // In bytes, li
 size_t weight = 0, sweep_at = FIRST_SWEEP;
 int last_id = 0;
 
-// By whole numbers, which is quicker than the library's hash of bytes.
-struct HashNumbers {
-  size_t operator()(std::string_view bytes) const {
-    size_t hash = 0;
-    for (size_t i = 0; i < bytes.size(); i += sizeof(int64_t)) hash = hash * 1000003 + *reinterpret_cast<const int64_t*>(&bytes[i]);
-    return hash;
-  }
-};
+struct Recent {
+  const int64_t* numbers;
+  uint32_t count;
+  int id;
+} recent[1 << 10];
 
-auto& ids = *new std::unordered_map<std::string_view, int, HashNumbers>;
+auto& ids = *new std::unordered_map<std::string_view, int>;
 auto& layouts = *new std::unordered_map<int, std::vector<int64_t>>;
 
 std::string_view bytes_of(const auto& numbers) {
@@ -65,11 +62,19 @@ bool has_byte(const Layout& layout, int64_t offset) {
 }
 
 int layout_id(const Layout& layout) {
-  if (auto found = ids.find(bytes_of(layout)); found != ids.end()) return found->second;
-  auto& numbers = layouts[++last_id];
-  numbers.assign(layout.begin(), layout.end());
-  weight += weight_of(numbers);
-  return ids[bytes_of(numbers)] = last_id;
+  uint64_t hash = 0;
+  for (int64_t number : layout) hash = hash * 1000003 + number;
+  Recent& known = recent[slot_of(hash, 10)];
+  if (known.count == layout.size() && std::equal(layout.begin(), layout.end(), known.numbers, std::equal_to<>())) return known.id;
+  auto found = ids.find(bytes_of(layout));
+  if (found == ids.end()) {
+    auto& numbers = layouts[++last_id];
+    numbers.assign(layout.begin(), layout.end());
+    weight += weight_of(numbers);
+    found = ids.emplace(bytes_of(numbers), last_id).first;
+  }
+  known = {reinterpret_cast<const int64_t*>(found->first.data()), uint32_t(layout.size()), found->second};
+  return known.id;
 }
 
 bool layouts_need_sweep() { return weight > sweep_at; }
@@ -100,6 +105,7 @@ void tap_sweep_layouts(const int64_t* in_use, int count) {
   std::unordered_set<int> kept(in_use, in_use + count);
   Lock lock;
   for (const Row& row : waiting_rows()) kept.insert(row.layout);
+  std::ranges::fill(recent, Recent{});
   std::erase_if(layouts, [&](const auto& entry) {
     if (kept.contains(entry.first)) return false;
     ids.erase(bytes_of(entry.second));

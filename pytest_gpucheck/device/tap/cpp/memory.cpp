@@ -14,7 +14,7 @@ namespace gpucheck {
 namespace {
 
 struct Block {
-  int64_t id;
+  int64_t id;  // 0 once it is freed. Its entry stays, since the allocator soon hands the address out again.
   int device;
   int origin = 0;
   size_t size = 0;  // The trace gives none, so it is 0 until a tensor shows it.
@@ -32,6 +32,7 @@ struct Block {
 };
 
 using Blocks = std::map<uintptr_t, Block>;
+using Entry = Blocks::value_type;
 
 auto& device_blocks = *new Blocks;
 auto& pinned_blocks = *new Blocks;
@@ -43,88 +44,108 @@ std::atomic<int> open_captures{0};
 thread_local std::vector<std::pair<int, int>> entered_pools;  // A device and a MemPool.
 
 // An operator asks for each of its blocks several times, and the tree is slow to search.
-Blocks::iterator& recent_block(uintptr_t address) {
-  static auto& recent = *new std::vector<Blocks::iterator>(1 << 10, device_blocks.end());
-  return recent[slot_of(address, 10)];
+Entry*& recent_block(uintptr_t address) {
+  static Entry* recent[1 << 11];
+  return recent[slot_of(address, 11)];
 }
 
-Blocks::iterator starting_at(Blocks& blocks, uintptr_t address) {
-  if (&blocks != &device_blocks) return blocks.find(address);
-  auto& entry = recent_block(address);
-  return entry != blocks.end() && entry->first == address ? entry : entry = blocks.find(address);
+Entry* starting_at(Blocks& blocks, uintptr_t address) {
+  Entry*& recent = recent_block(address);
+  bool is_device = &blocks == &device_blocks;
+  if (is_device && recent && recent->first == address) return recent;
+  auto found = blocks.find(address);
+  if (found == blocks.end()) return nullptr;
+  return is_device ? recent = &*found : &*found;
 }
 
-Blocks::iterator erase(Blocks& blocks, Blocks::iterator entry) {
-  recent_block(entry->first) = device_blocks.end();
-  return blocks.erase(entry);
-}
-
-Blocks::iterator release(Blocks& blocks, Blocks::iterator entry, int site, int thread) {
-  const Block& block = entry->second;
+void release(Entry& entry, int site, int thread) {
+  Block& block = entry.second;
   if (block.is_followed) freed_blocks.insert(freed_blocks.end(), {block.id, site});
   if (block.is_logged) {
-    Row row{.start = int64_t(entry->first), .site = site, .subject = block.id, .tick = next_tick(),
+    Row row{.start = int64_t(entry.first), .site = site, .subject = block.id, .tick = next_tick(),
             .arguments = block.pool, .origin = block.origin, .thread = thread};
     auto log = [&](Kind kind, int stream) { row.kind = kind, row.stream = stream, append(row); };
     for (int stream : block.kept_for) log(KEEP_FOR, stream);
     log(FREE, block.storage ? HOST : block.state.owner);
   }
-  return erase(blocks, entry);
+  block.id = block.is_logged = block.is_followed = 0;
 }
 
-bool has_ended(const Blocks::value_type& entry) {
+Blocks::iterator erase(Blocks& blocks, Blocks::iterator entry) {
+  recent_block(entry->first) = nullptr;
+  return blocks.erase(entry);
+}
+
+bool has_ended(const Entry& entry) {
   const auto& storage = entry.second.storage;
+  if (!entry.second.id) return true;
   return storage && (storage->expired() || uintptr_t(storage->_unsafe_get_target()->data()) != entry.first);
 }
 
-void release_ended(Blocks& blocks) {
-  for (auto entry = blocks.begin(); entry != blocks.end();)
-    entry = has_ended(*entry) ? release(blocks, entry, 0, 0) : std::next(entry);
+// Returns the first from `entry` on that has not ended.
+Blocks::iterator skip_ended(Blocks& blocks, Blocks::iterator entry) {
+  while (entry != blocks.end() && has_ended(*entry)) release(*entry, 0, 0), entry = erase(blocks, entry);
+  return entry;
 }
 
-// Call it before adding a block that is not traced.
+void release_ended(Blocks& blocks) {
+  for (auto entry = blocks.begin(); (entry = skip_ended(blocks, entry)) != blocks.end();) entry++;
+}
+
+// Call it before adding an entry.
 void make_room(Blocks& blocks) {
   static size_t sweep_at[2] = {64, 64};
   size_t& limit = sweep_at[&blocks == &pinned_blocks];
   if (blocks.size() < limit) return;
   release_ended(blocks);
-  limit = 64 + 2 * blocks.size();
+  limit = 64 + 4 * blocks.size();
+}
+
+Entry* last_up_to(Blocks& blocks, uintptr_t address) {
+  for (auto entry = blocks.upper_bound(address); entry != blocks.begin(); entry = erase(blocks, entry)) {
+    if (!has_ended(*--entry)) return &*entry;
+    release(*entry, 0, 0);
+  }
+  return nullptr;
 }
 
 // By range, since DLPack and NumPy give a block further storages.
-Blocks::iterator containing(Blocks& blocks, uintptr_t address) {
-  if (auto entry = starting_at(blocks, address); entry != blocks.end() && !has_ended(*entry)) return entry;
-  for (auto entry = blocks.upper_bound(address); entry != blocks.begin();) {
-    if (has_ended(*--entry)) {
-      entry = release(blocks, entry, 0, 0);
-      continue;
-    }
-    return address == entry->first || address < entry->first + entry->second.size ? entry : blocks.end();
-  }
-  return blocks.end();
+Entry* containing(Blocks& blocks, uintptr_t address) {
+  if (Entry* entry = starting_at(blocks, address); entry && !has_ended(*entry)) return entry;
+  Entry* entry = last_up_to(blocks, address);
+  return entry && address < entry->first + entry->second.size ? entry : nullptr;
 }
 
-std::optional<Access> locate_in_block(const c10::Storage* storage, uintptr_t base, uintptr_t address, Layout& layout) {
-  int device = layout[LAYOUT_DEVICE];
+Entry& pinned_at(uintptr_t start) {
+  make_room(pinned_blocks);
+  Entry* entry = containing(pinned_blocks, start);
+  return entry ? *entry : *pinned_blocks.emplace(start, Block{.id = ++block_count, .device = -1}).first;
+}
+
+// Completes an access that has its layout. False for host memory that is not watched.
+bool find_block(Access& access, const c10::Storage* storage, uintptr_t base, uintptr_t address) {
+  int device = access.device();
   Blocks& blocks = device < 0 ? pinned_blocks : device_blocks;
   std::unique_lock lock(tables_mutex);
-  auto entry = containing(blocks, device < 0 ? address : base);
-  if (entry == blocks.end()) {
-    if (device < 0) return {};
+  Entry* entry = containing(blocks, device < 0 ? address : base);
+  if (!entry) {
+    if (device < 0) return false;
     lock.unlock();
     if (storage) adopt_if_untraced(*storage);
     lock.lock();
-    entry = blocks.try_emplace(base, Block{++block_count, device}).first;
+    if (!(entry = containing(blocks, base))) entry = &*blocks.emplace(base, Block{++block_count, device}).first;
   }
   auto& [start, block] = *entry;
   if (storage && start == base) block.size = std::max(block.size, storage->nbytes());
-  return Access{{.start = int64_t(address - start), .subject = block.id, .origin = block.origin}, start, std::move(layout)};
+  access.address = start;
+  access.row.start = address - start, access.row.subject = block.id, access.row.origin = block.origin;
+  return true;
 }
 
 Block* block_of(const Access& access) {
   Blocks& blocks = access.device() < 0 ? pinned_blocks : device_blocks;
-  auto entry = starting_at(blocks, access.address);
-  return entry != blocks.end() && entry->second.id == access.row.subject ? &entry->second : nullptr;
+  Entry* entry = starting_at(blocks, access.address);
+  return entry && entry->second.id == access.row.subject ? &entry->second : nullptr;
 }
 
 // Returns whether the access is news.
@@ -154,8 +175,10 @@ bool remember(Block& block, const Access& access) {
 void on_allocation(uintptr_t address, int device, int64_t tick, int site, const c10::Storage* opaque) {
   int stream = current_stream(device), thread = current_thread();
   Lock lock;
-  if (opaque) make_room(device_blocks);
-  Block& block = (recent_block(address) = device_blocks.insert_or_assign(address, Block{++block_count, device, site}).first)->second;
+  Entry* entry = starting_at(device_blocks, address);
+  if (!entry) make_room(device_blocks);
+  Block& block = entry ? entry->second : device_blocks[address];
+  block = {++block_count, device, site};
   block.state.owner = stream;
   for (auto [on, pool] : entered_pools) block.pool = on == device ? pool : block.pool;
   if (opaque) block.storage = opaque->getWeakStorageImpl();
@@ -168,14 +191,13 @@ void on_allocation(uintptr_t address, int device, int64_t tick, int site, const 
 void on_free(uintptr_t address, int site) {
   int thread = current_thread();
   Lock lock;
-  auto entry = starting_at(device_blocks, address);
-  if (entry != device_blocks.end()) release(device_blocks, entry, site, thread);
+  if (Entry* entry = starting_at(device_blocks, address)) release(*entry, site, thread);
 }
 
 void on_record_stream(uintptr_t address, int stream) {
   Lock lock;
-  auto entry = starting_at(device_blocks, address);
-  if (entry == device_blocks.end()) return;
+  Entry* entry = starting_at(device_blocks, address);
+  if (!entry) return;
   auto& streams = entry->second.kept_for;
   if (std::find(streams.begin(), streams.end(), stream) == streams.end()) streams.push_back(stream);
 }
@@ -204,10 +226,7 @@ bool watch_if_pinned(const c10::TensorImpl& tensor) {
   auto base = uintptr_t(storage.data());
   if (!base || !at::detail::getCUDAHooks().isPinnedPtr(storage.data())) return false;
   Lock lock;
-  make_room(pinned_blocks);
-  auto entry = containing(pinned_blocks, base);
-  if (entry == pinned_blocks.end()) entry = pinned_blocks.emplace(base, Block{.id = ++block_count, .device = -1}).first;
-  if (Block& block = entry->second; entry->first == base && !block.storage)
+  if (auto& [start, block] = pinned_at(base); start == base && !block.storage)
     block.size = storage.nbytes(), block.storage = storage.getWeakStorageImpl();
   return any_pinned = true;
 }
@@ -215,49 +234,56 @@ bool watch_if_pinned(const c10::TensorImpl& tensor) {
 void on_new_result(const c10::TensorImpl& tensor) {
   if (!open_captures || !tensor.is_cpu() || !is_plain(tensor) || !watch_if_pinned(tensor)) return;
   Lock lock;
-  auto entry = containing(pinned_blocks, address_of(tensor.unsafe_storage()));
-  if (entry != pinned_blocks.end())
+  if (Entry* entry = containing(pinned_blocks, address_of(tensor.unsafe_storage())))
     append({.kind = ALLOCATE, .start = int64_t(entry->first), .stream = HOST, .subject = entry->second.id, .tick = next_tick()});
 }
 
-std::optional<Access> locate(const c10::TensorImpl& tensor) {
+bool locate(const c10::TensorImpl& tensor, Access& access) {
   // A subclass may answer for its device in Python, so we ask the storage.
   const c10::Storage& storage = tensor.unsafe_storage();
-  if (!storage) return {};
+  if (!storage) return false;
   c10::Device device = storage.device();
   uintptr_t base = address_of(storage);
-  if (!base || !(device.is_cuda() || (any_pinned && device.is_cpu())) || tensor.has_symbolic_sizes_strides()) return {};
-  if (tensor.is_nested()) return locate(storage, storage.nbytes());
+  if (!base || !(device.is_cuda() || (any_pinned && device.is_cpu())) || tensor.has_symbolic_sizes_strides()) return false;
+  if (tensor.is_nested()) {
+    auto whole = locate(storage, storage.nbytes());
+    if (whole) access = *whole;
+    return whole.has_value();
+  }
   auto sizes = tensor.sizes(), strides = tensor.strides();
   int64_t item = tensor.itemsize();
-  Layout layout{device.is_cuda() ? device.index() : -1, int64_t(tensor.dtype().toScalarType()), item, int64_t(sizes.size())};
-  for (size_t i = 0; i < sizes.size(); i++) {
-    if (!sizes[i]) return {};
-    layout.push_back(sizes[i]), layout.push_back(strides[i] * item);
-  }
-  return locate_in_block(&storage, base, base + tensor.storage_offset() * item, layout);
+  access.layout.resize_for_overwrite(LAYOUT_SIZES + 2 * sizes.size());
+  int64_t* next = access.layout.data();
+  *next++ = device.is_cuda() ? device.index() : -1, *next++ = int64_t(tensor.dtype().toScalarType());
+  *next++ = item, *next++ = sizes.size();
+  for (size_t i = 0; i < sizes.size(); i++) *next++ = sizes[i], *next++ = strides[i] * item;
+  return tensor.numel() && find_block(access, &storage, base, base + tensor.storage_offset() * item);
 }
 
 std::optional<Access> locate(const c10::Storage& storage, size_t bytes) {
   uintptr_t base = address_of(storage);
-  Layout layout{storage.device().is_cuda() ? storage.device().index() : -1, int64_t(c10::kByte), 1, 1, int64_t(bytes), 1};
-  return base && bytes ? locate_in_block(&storage, base, base, layout) : std::nullopt;
+  Access access;
+  access.layout = {storage.device().is_cuda() ? storage.device().index() : -1, int64_t(c10::kByte), 1, 1, int64_t(bytes), 1};
+  return base && bytes && find_block(access, &storage, base, base) ? std::optional(access) : std::nullopt;
 }
 
 std::optional<Access> locate(uintptr_t base, uintptr_t address, Layout layout) {
-  return locate_in_block(nullptr, base, address, layout);
+  Access access;
+  access.layout = std::move(layout);
+  return find_block(access, nullptr, base, address) ? std::optional(std::move(access)) : std::nullopt;
 }
 
 bool stands_for_device(const c10::TensorImpl& tensor) {
   if (!tensor.unsafe_storage() || !tensor.unsafe_storage().device().is_cpu()) return false;
   Lock lock;
-  return containing(device_blocks, address_of(tensor.unsafe_storage())) != device_blocks.end();
+  return containing(device_blocks, address_of(tensor.unsafe_storage()));
 }
 
 std::pair<uintptr_t, uintptr_t> block_around(uintptr_t address) {
   Lock lock;
-  auto next = device_blocks.upper_bound(address);
-  return {next == device_blocks.begin() ? 0 : std::prev(next)->first, next == device_blocks.end() ? UINTPTR_MAX : next->first};
+  Entry* last = last_up_to(device_blocks, address);
+  auto next = skip_ended(device_blocks, device_blocks.upper_bound(address));
+  return {last ? last->first : 0, next == device_blocks.end() ? UINTPTR_MAX : next->first};
 }
 
 std::optional<BlockState> state_of(const Access& access) {
@@ -293,9 +319,7 @@ extern "C" {
 // For pinned memory that a kernel has reached. Its end is known only once a tensor shows its storage.
 void tap_watch_pinned(uintptr_t start, size_t size) {
   Lock lock;
-  auto entry = containing(pinned_blocks, start);
-  if (entry == pinned_blocks.end()) entry = pinned_blocks.emplace(start, Block{.id = ++block_count, .device = -1}).first;
-  if (entry->first == start) entry->second.size = std::max(entry->second.size, size);
+  if (auto& [first, block] = pinned_at(start); first == start) block.size = std::max(block.size, size);
   any_pinned = true;
 }
 
@@ -351,12 +375,8 @@ void tap_end_capture(int64_t since) {
 // False only if it is surely the address of pageable memory, or of pinned memory that no copy has used.
 bool tap_is_watched(uintptr_t address) {
   Lock lock;
-  auto next = device_blocks.upper_bound(address);
-  if (next != device_blocks.begin()) {
-    const auto& [start, block] = *std::prev(next);
-    if (!block.size || address < start + block.size) return true;
-  }
-  return containing(pinned_blocks, address) != pinned_blocks.end();
+  Entry* last = last_up_to(device_blocks, address);
+  return (last && (!last->second.size || address < last->first + last->second.size)) || containing(pinned_blocks, address);
 }
 
 void tap_forget_pinned() {

@@ -11,8 +11,10 @@ namespace gpucheck {
 
 // Some bytes of one block, as a row that still lacks its operator's part.
 struct Access {
-  Row row;
-  uintptr_t address;  // Of the block.
+  Access() {}  // So that the layout's room is not filled with zeros.
+
+  Row row{};
+  uintptr_t address = 0;  // Of the block.
   Layout layout;  // It gets its number when it is logged, since a sweep may come before that.
   bool is_declared = false;  // It is told to us, and comes from no operator.
 
@@ -43,7 +45,7 @@ void on_new_result(const c10::TensorImpl& tensor);
 uintptr_t address_of(const c10::Storage& storage);
 
 // These give nothing for no bytes, or for host memory that is not watched.
-std::optional<Access> locate(const c10::TensorImpl& tensor);
+bool locate(const c10::TensorImpl& tensor, Access& access);  // In place, since an access is slow to move.
 std::optional<Access> locate(const c10::Storage& storage, size_t bytes);  // Its first bytes.
 // A device block that we do not know starts at `base`.
 std::optional<Access> locate(uintptr_t base, uintptr_t address, Layout layout);

@@ -141,14 +141,15 @@ bool log_results(Call& call, Values outputs) {
   for (const auto& output : outputs) {
     each_tensor(output, [&](auto& tensor) {
       if (!call.plan->returns_argument) on_new_result(tensor);
-      auto access = locate(tensor);  // This also tells the block its size.
-      auto state = access && access->device() >= 0 && call.plan->writes_results && logging ? state_of(*access) : std::nullopt;
+      Access access;
+      if (!locate(tensor, access)) return;  // This also tells the block its size.
+      auto state = access.device() >= 0 && call.plan->writes_results && logging ? state_of(access) : std::nullopt;
       if (!state) return;
       bool is_new = state->allocated >= began && is_missing(*state, began, true, state->owner);
       bool was_resized = std::ranges::any_of(call.outs, [&](auto out) { return out.first == &tensor && out.second != tensor.numel(); });
       if (!is_new && !was_resized) return;
       if (call.plan->waits_first) call.tick = next_tick();
-      call.log_result(*access, is_new ? state->owner : current_stream(access->device()));
+      call.log_result(access, is_new ? state->owner : current_stream(access.device()));
       call.tick = began, logged = true;
     });
   }
@@ -171,7 +172,7 @@ void finish(Call& call, Values outputs) {
 }
 
 // Torch collects a call's results if this private member says so once `enter` has returned. Most calls are views, or
-// parts of another, and collecting theirs would be a tenth of what checking costs.
+// parts of another, and we need none of theirs.
 at::StepCallbacks& callbacks_of(at::RecordFunction& record);
 template <auto member>
 struct Expose {

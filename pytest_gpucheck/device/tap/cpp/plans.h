@@ -18,6 +18,7 @@ struct Role {  // See Effect in effects.py. Here arguments are known by their po
 };
 
 struct Plan {
+  const char* name = nullptr;  // The dispatcher's own string.
   int op;
   Style style;
   std::vector<Role> roles{};
@@ -27,7 +28,6 @@ struct Plan {
   bool records_stream = false;  // NCCL's send and receive tell the allocator so, behind the dispatcher's back.
   bool waits_first = false;  // It reads a size back, and only then launches the kernel that writes.
   bool autocasts = false;
-  const char* name = nullptr;  // The dispatcher's own string.
 };
 
 struct Correction {
@@ -91,12 +91,13 @@ inline const Plan* plan_of(const at::RecordFunction& call, std::unique_ptr<const
   const char* name = call.name();
   auto& slot = recent[slot_of(uintptr_t(name), 11)];
   if (const Plan* plan = slot.load(std::memory_order_acquire); plan && plan->name == name) return plan;
+  auto full_name = call.operator_name();
+  if (!full_name) return nullptr;
   {
     Lock lock;
     if (auto found = by_name_address.find(name); found != by_name_address.end()) return slot = found->second;
   }
-  auto full_name = call.operator_name();
-  auto handle = full_name ? c10::Dispatcher::singleton().findSchema(*full_name) : std::nullopt;
+  auto handle = c10::Dispatcher::singleton().findSchema(*full_name);
   if (!handle) return nullptr;
   bool built_in = std::string_view(name).starts_with("aten::");
   auto plan = make_plan(*handle, built_in);

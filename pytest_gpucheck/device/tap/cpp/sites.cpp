@@ -32,6 +32,7 @@ struct Function {
 struct Line {
   const Function* function;
   int number;
+  Origin origin;  // The function's, which the walk then need not fetch from memory.
 };
 
 struct SiteKey {
@@ -84,7 +85,8 @@ Line line_at(const PythonFrame& frame) {
       known.function != frame.function || known.line_table != frame.line_table ||
       known.first_line != frame.first_line) {
     known = frame;
-    line = {function_of(frame), line_of(&frame)};
+    const Function* function = function_of(frame);
+    line = {function, line_of(&frame), function->origin};
   }
   return line;
 }
@@ -100,7 +102,7 @@ SiteKey walk_frames(int caller) {
     next = read_frame(next, &frame);
     if (!frame.code) continue;
     Line line = line_at(frame);
-    Origin origin = line.function->origin;
+    Origin origin = line.origin;
     if (origin == PRINTER) return {.caller = EXPLAINING};
     if (origin == BOTTOM || (origin == RUNNER && count)) break;
     if (origin == LIBRARY && !library.function) library = line;
@@ -120,17 +122,20 @@ SiteKey walk_frames(int caller) {
 
 int current_site() {
   int caller = on_engine_thread() ? backward_site.load() : 0;
+  if (caller && !innermost_frame()) return caller;
   Lock lock;
+  static const auto* last = &*site_ids.find({});  // One line of the user's runs many operators.
   SiteKey key = walk_frames(caller);
+  if (key == last->first) return last->second;
   auto [entry, added] = site_ids.try_emplace(key, sites.size());
   if (added) {
     std::vector<Line> lines;
     for (auto [function, number] : key.lines)
-      if (function) lines.push_back({function, number});
+      if (function) lines.push_back({function, number, function->origin});
     lines.insert(lines.end(), sites[caller].begin(), sites[caller].end());
     sites.push_back(std::move(lines));
   }
-  return entry->second;
+  return (last = &*entry)->second;
 }
 
 bool hook_started_since(const void* start) {

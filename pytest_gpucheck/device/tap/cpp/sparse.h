@@ -6,7 +6,7 @@ namespace gpucheck {
 inline bool is_sparse(const c10::TensorImpl& tensor) {
   using Key = c10::DispatchKey;
   auto keys = tensor.key_set();
-  return !tensor.has_storage() && (keys.has(Key::Sparse) || keys.has(Key::SparseCsr)) && !keys.has(Key::Python) &&
+  return (keys.has(Key::Sparse) || keys.has(Key::SparseCsr)) && !tensor.has_storage() && !keys.has(Key::Python) &&
       !keys.has(Key::FuncTorchGradWrapper) && !keys.has(Key::FuncTorchBatched) && !keys.has(Key::Functionalize);
 }
 

@@ -51,10 +51,10 @@ void tap_touch_as_kernel(int stream) { kernel_stream = stream; }
 void tap_touch_tensor(int kind, int op, int argument, const c10::TensorImpl* tensor, bool exports) {
   if (observing()) guarded([&] {
     if (kernel_stream != HOST && tensor->is_cpu()) watch_if_pinned(*tensor);
-    auto access = locate(*tensor);
-    if (!access) return;
-    Touch{kind, op, argument}(*access);
-    if (exports) on_export(*access);
+    Access access;
+    if (!locate(*tensor, access)) return;
+    Touch{kind, op, argument}(access);
+    if (exports) on_export(access);
   });
 }
 
@@ -94,7 +94,8 @@ void tap_touch_runs(int kind, int op, int argument, const Run* first, size_t cou
 int tap_introduce(const c10::TensorImpl* tensor) {
   if (running) guarded([&] {
     if (kernel_stream != HOST && tensor->is_cpu()) watch_if_pinned(*tensor);
-    locate(*tensor);
+    Access unused;
+    locate(*tensor, unused);
   });
   return int(tensor->dtype().toScalarType());
 }

@@ -34,7 +34,7 @@ def _leave_note(error: Exception) -> None:
     if importlib.util.find_spec("torch"):
         from pathlib import Path
 
-        note = Path(_FOLDER, "strangers", str(os.getpid()))
+        note = Path(_FOLDER, "children", f"stranger-{os.getpid()}")
         with contextlib.suppress(OSError):
             note.symlink_to(sys.executable + ": " + str(error)[:200])
 
