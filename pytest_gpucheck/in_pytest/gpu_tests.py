@@ -43,7 +43,8 @@ class GpuTests:
 
     @pytest.hookimpl(tryfirst=True)  # The controller takes the results off the report.
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        nodeid, test = report.nodeid, json.loads(getattr(report, "gpucheck_test", "{}"))
+        nodeid, text = report.nodeid, getattr(report, "gpucheck_test", "")
+        test = json.loads(text) if text else {}
         # Whatever a check has to say of a test, other than a count, is a reason to run it again.
         if (
             any(not isinstance(one, Count) or one.name == USED_GPU for one in results_of(report))
@@ -51,8 +52,8 @@ class GpuTests:
             or (test and not test["finished"])
         ):
             self._learnt[nodeid] = ""
-        elif any(
-            check.counts_gpu_use for check in self._engine.selected if check.name in test.get("checks", ())
+        elif test and any(
+            check.counts_gpu_use for check in self._engine.selected if check.name in test["checks"]
         ):
             self._learnt.setdefault(nodeid, self._digest_of(nodeid))
 

@@ -37,6 +37,10 @@ class Analysis:
         return Detector(self.tap.layout)
 
     @property
+    def is_blank(self) -> bool:
+        return not self._problems and "_detector" not in vars(self)
+
+    @property
     def stream_count(self) -> int:
         return len(self.streams - {HOST})
 
@@ -53,8 +57,6 @@ class Analysis:
 
     def take_results(self) -> Results:
         problems, self._problems = self._problems, set()
-        if "_detector" not in vars(self):  # As between most tests.
-            return Results([], [], sorted(problems))
         detector = self._detector
         problems |= detector.undecided
         if self.stream_count > 1:

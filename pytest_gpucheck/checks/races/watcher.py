@@ -73,6 +73,8 @@ class Watcher(Observer):
 
     def _results(self, test: Test) -> Iterator[Finding | Unchecked]:
         analysis = self._analysis
+        if analysis.is_blank:  # As in most setups, and between tests.
+            return
         with self._tap.drained():
             races, doubts, problems = analysis.take_results()
         yield from map(Unchecked, problems)

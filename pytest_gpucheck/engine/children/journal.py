@@ -6,7 +6,7 @@ FOLDER/children/stranger-ID     a link whose text says why a child could not loa
 FOLDER/children/launched-PID    a link whose text names a child that may outlive the run
 FOLDER/released/PID             the child's pool ended it, in the normal course
 
-One folder holds all that is news to the run, since it looks after each phase of each test.
+The run looks for news after each phase of each test. So one folder holds it all, and the first to write makes that.
 """
 
 from __future__ import annotations
@@ -52,14 +52,18 @@ class Plan:
 
 def make_folder() -> Path:
     folder = Path(tempfile.mkdtemp(prefix="gpucheck-"))
-    for name in ("children", "released"):
-        (folder / name).mkdir()
+    (folder / "released").mkdir()
     return folder
+
+
+def _children(folder: Path) -> Path:
+    (children := folder / "children").mkdir(exist_ok=True)
+    return children
 
 
 def note(folder: Path, kind: NoteKind, key: object, text: str) -> None:
     with contextlib.suppress(OSError):  # The run is over.
-        (folder / "children" / f"{kind}-{key}").symlink_to(text[:500])
+        (_children(folder) / f"{kind}-{key}").symlink_to(text[:500])
 
 
 def withdraw_note(folder: Path, kind: NoteKind, key: object) -> None:
@@ -67,8 +71,11 @@ def withdraw_note(folder: Path, kind: NoteKind, key: object) -> None:
 
 
 def news(folder: Path) -> list[Path]:
-    """The journals and the notes. There are seldom any, and `iterdir` takes several times as long."""
-    return [folder / "children" / name for name in os.listdir(f"{folder}/children")]  # noqa: PTH208
+    """The journals and the notes. Raises OSError."""
+    if not os.access(f"{folder}/children", os.F_OK):
+        folder.stat()  # If a test has deleted it, no child could report.
+        return []
+    return list((folder / "children").iterdir())
 
 
 def journals(entries: Iterable[Path]) -> list[Path]:
@@ -93,7 +100,7 @@ class Writer:
         self.bell = os.open(draft / "bell", os.O_RDWR | os.O_NONBLOCK)
         self._path = draft
         self.write(name, [])
-        self._path = draft.rename(folder / "children" / draft.name)
+        self._path = draft.rename(_children(folder) / draft.name)
 
     def write(self, name: str, results: Iterable[Result]) -> None:
         with (self._path / "results").open("a") as file:

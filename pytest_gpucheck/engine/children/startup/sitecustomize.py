@@ -36,6 +36,7 @@ def _leave_note(error: Exception) -> None:
 
         note = Path(_FOLDER, "children", f"stranger-{os.getpid()}")
         with contextlib.suppress(OSError):
+            note.parent.mkdir(exist_ok=True)
             note.symlink_to(sys.executable + ": " + str(error)[:200])
 
 
