@@ -20,6 +20,7 @@ _SIGNATURES: Signatures = {
     "start": (c_bool,),
     "stop": (None,),
     "see_operators": (None,),
+    "leave_out_composites": (None, c_bool),
     "has_trace": (c_bool,),
     "start_log": (None, Callback),
     "take": (c_int64, POINTER(c_void_p)),

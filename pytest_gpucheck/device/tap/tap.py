@@ -20,7 +20,7 @@ from pytest_gpucheck.api.findings import Location
 from pytest_gpucheck.api.sources import Sources
 from pytest_gpucheck.device import unobserved
 from pytest_gpucheck.device.events import HOST, ROW, Event, Layout, Operator, Part, Stream
-from pytest_gpucheck.device.tap import native
+from pytest_gpucheck.device.tap import composites, native
 from pytest_gpucheck.instrument import collector, exits
 
 SANITIZER_IS_ON = (
@@ -60,6 +60,7 @@ class Tap:
         self.native = native.load()
         self._users = 0
         self.sees_operators = False
+        self._with_operators = contextlib.ExitStack()
         self._consume: Callable[[bytes], None] | None = None
         self._on_full = native.Callback(self._drain_in_background)
         self.layouts_in_use: Callable[[], Iterable[int]] = tuple  # Any other may be forgotten after a drain.
@@ -81,6 +82,7 @@ class Tap:
         if operators and not self.sees_operators:
             self.native.see_operators()
             self.sees_operators = True
+            self._with_operators.enter_context(composites.left_out(self.native.leave_out_composites))
 
     def release(self) -> None:
         if self._users == 1:
@@ -90,6 +92,7 @@ class Tap:
     def _stop(self) -> None:
         exits.unregister(self._stop)
         self.native.stop_log()
+        self._with_operators.close()
         self.native.stop()
         self.sees_operators = False
         unobserved.adjust_depth = None

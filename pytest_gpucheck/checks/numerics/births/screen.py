@@ -29,6 +29,7 @@ from pytest_gpucheck.checks.numerics.births.places import (
     will_inspect_numbers,
 )
 from pytest_gpucheck.device.feed import subscribe
+from pytest_gpucheck.device.tap import composites
 from pytest_gpucheck.device.unobserved import unobserved
 from pytest_gpucheck.instrument.build import torch_folder
 from pytest_gpucheck.instrument.dynamo import never_compiled
@@ -51,6 +52,7 @@ class Screen:
         self._gpu_reads = threading.local()
         self.regions = CompiledRegions(self._guard, self._on_region)
         callbacks = (self._on_call, self._on_gpu_read, self._on_fault)
+        composites.report_all()
         native.module().install(
             operators.native_traits(), self._simulated, MODULE_CALL, _test_call(run), *callbacks
         )

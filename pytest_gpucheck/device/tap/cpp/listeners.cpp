@@ -1,11 +1,7 @@
 // Logs allocations and ordering calls, those made in C++ included, and switches the tap on and off.
-#include <c10/core/impl/DeviceGuardImplInterface.h>
-#include <c10/core/impl/GPUTrace.h>
+#include "private.h"
 
-// It forwards every method that this version of torch has.
-#define final
-#include <c10/core/impl/VirtualGuardImpl.h>
-#undef final
+#include <c10/core/impl/GPUTrace.h>
 
 #include "log.h"
 #include "memory.h"

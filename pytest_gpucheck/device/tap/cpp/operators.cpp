@@ -4,6 +4,7 @@
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include "arguments.h"
+#include "composites.h"
 #include "copies.h"
 
 namespace gpucheck {
@@ -115,6 +116,7 @@ std::unique_ptr<Call> begin(const at::RecordFunction& record) {
   std::unique_ptr<const Plan> owned;
   const Plan* plan = plan_of(record, owned);
   if (!plan) plan = plan_of_label(record.name());
+  if (plan && plan->style == COMPOSITE && !owned) leave_out_from_now_on(record);
   if (!plan || plan->style == COMPOSITE) return nullptr;
   Values inputs = last(plan->roles.size(), record.inputs());
   c10::DispatchKeySet keys;
@@ -171,21 +173,14 @@ void finish(Call& call, Values outputs) {
   if (call.copy.stream != HOST && !outputs.empty()) end_copy(call, outputs.back().toTensor());
 }
 
-// Torch collects a call's results if this private member says so once `enter` has returned. Most calls are views, or
-// parts of another, and we need none of theirs.
-at::StepCallbacks& callbacks_of(at::RecordFunction& record);
-template <auto member>
-struct Expose {
-  friend at::StepCallbacks& callbacks_of(at::RecordFunction& record) { return record.*member; }
-};
-template struct Expose<&at::RecordFunction::step_callbacks_>;
-
 std::unique_ptr<at::ObserverContext> enter(const at::RecordFunction& record) {
+  at::StepCallbacks& step = callbacks_of(record);
+  if (step.callbacks_.size() > 1) guarded(report_composites);
   std::unique_ptr<Call> call;
   if (running && !hidden_depth) guarded([&] { call = begin(record); });
   if (!call) return nullptr;
   current = call.get();
-  callbacks_of(const_cast<at::RecordFunction&>(record)).needs_outputs_ = true;
+  step.needs_outputs_ = true;  // Only now, since we need none from the many calls that are parts of another.
   return call;
 }
 
