@@ -17,7 +17,7 @@ TESTS = Path(__file__).with_name("workloads") / "race_overhead.py"
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=41)
     parser.add_argument("--real-gpu", action="store_true")
     options = parser.parse_args()
     launcher, env = () if options.real_gpu else NULLCUDA, {"ROUNDS": options.rounds}

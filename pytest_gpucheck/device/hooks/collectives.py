@@ -14,6 +14,7 @@ from pytest_gpucheck.device.distributed import calls, methods
 from pytest_gpucheck.device.events import HOST, RECORD, SYNC_EVENT, SYNC_STREAM, WAIT, Hint
 from pytest_gpucheck.device.feed import Feed
 from pytest_gpucheck.device.observer import Observer
+from pytest_gpucheck.device.tap.tap import Tap
 from pytest_gpucheck.instrument.patches import Patches
 
 SERVES = (Observer.rows,)
@@ -26,17 +27,52 @@ def _only_reads(name: str, group: Any, args: tuple[Any, ...], kwargs: dict[str, 
     return bool(getattr(root, "rootRank", root) == group.rank()) == (name == "broadcast")
 
 
+class _WorkEvents:
+    """Events of our own that stand in for those of the works, with a backend that hides its waits.
+
+    Since torch 2.16, a wait for a work that is done already calls nothing that the tap hears.
+    """
+
+    def __init__(self, tap: Tap) -> None:
+        self._tap = tap
+        self._devices: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # By work.
+        self._latest_stream = HOST
+
+    def after_call(self, name: str, group: Any, work: Any, stream: int) -> None:
+        """`stream` is that of an asynchronous collective, or HOST."""
+        if stream != HOST:
+            self._latest_stream = stream
+        if name != "barrier" or not calls.is_nccl(group):
+            self._record(work, stream)
+        elif work:
+            self._record(work, self._tap.current_stream())
+        else:
+            self._tap.log(SYNC_STREAM, self._tap.current_stream())
+
+    def after_batch(self, work: Any) -> None:
+        self._record(work, self._latest_stream)
+
+    def wait(self, work: Any, holds_host: bool) -> None:
+        if work in self._devices and holds_host:
+            self._tap.log(SYNC_EVENT, HOST, id(work))
+        elif work in self._devices:
+            self._tap.log(WAIT, self._tap.stream_id(torch.cuda.current_stream(self._devices[work])), id(work))
+
+    def _record(self, work: Any, stream: int) -> None:
+        if work and stream != HOST:
+            self._tap.log(RECORD, stream, id(work))
+            self._devices[work] = self._tap.stream(stream).device
+
+
 class _Hooks:
     def __init__(self, feed: Feed, patches: Patches) -> None:
         self._feed, self._patches = feed, patches
         self._barriers: weakref.WeakSet[Any] = weakref.WeakSet()  # Their works.
         self._streams: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()  # By group.
         self._works: weakref.WeakKeyDictionary[Any, Any] | None = None  # By the future of their result.
-        # Since torch 2.16, a wait for a work that is done already calls nothing that the tap hears.
         backend = getattr(torch.distributed, "ProcessGroupNCCL", object)
         self._hides_waits = not feed.simulated and backend.__name__ == "ProcessGroupNCCL2"
-        self._ends: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # Each work's device.
-        self._latest_stream = HOST
+        self._events = _WorkEvents(feed.tap)
 
     def install(self) -> None:
         group_class, work_class = torch.distributed.ProcessGroup, torch.distributed.Work
@@ -66,38 +102,17 @@ class _Hooks:
             work = original(*args, **kwargs)
         if (stream := take_stream()) != HOST:
             self._streams.setdefault(group, set()).add(stream)
-            self._latest_stream = stream
         if name == "barrier" and work:
             self._barriers.add(work)
-        if self._hides_waits and name == "barrier" and calls.is_nccl(group):
-            self._feed.attempt(self._follow_barrier, work)
-        elif self._hides_waits and work and stream != HOST:
-            self._feed.attempt(self._record_end, work, stream)
+        if self._hides_waits:
+            self._feed.attempt(self._events.after_call, name, group, work, stream)
         return work
 
     def _end_batch(self, original: Any, group: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        if (work := original(*args, **kwargs)) and self._latest_stream != HOST:
-            self._feed.attempt(self._record_end, work, self._latest_stream)
+        work = original(*args, **kwargs)
+        self._feed.attempt(self._events.after_batch, work)
         return work
-
-    def _follow_barrier(self, work: Any) -> None:
-        if work:
-            self._record_end(work, self._feed.tap.current_stream())
-        else:
-            self._feed.tap.log(SYNC_STREAM, self._feed.tap.current_stream())
-
-    def _record_end(self, work: Any, stream: int) -> None:
-        """An event of our own stands in for the work's."""
-        self._feed.tap.log(RECORD, stream, id(work))
-        self._ends[work] = self._feed.tap.stream(stream).device
-
-    def _wait_for_end(self, work: Any, holds_host: bool) -> None:
-        tap = self._feed.tap
-        if work in self._ends and holds_host:
-            tap.log(SYNC_EVENT, HOST, id(work))
-        elif work in self._ends:
-            tap.log(WAIT, tap.stream_id(torch.cuda.current_stream(self._ends[work])), id(work))
 
     def _shutdown(self, original: Any, group: Any) -> None:
         """NCCL waits for the group's collectives, on no stream or event of torch's."""
@@ -112,7 +127,7 @@ class _Hooks:
         holds_host = work in self._barriers or methods.wait_holds_host(*args, **kwargs)
         with self._hint(Hint.HOST_WAITS) if holds_host else contextlib.nullcontext():
             answer = original(*args, **kwargs)
-        self._feed.attempt(self._wait_for_end, work, holds_host)
+        self._feed.attempt(self._events.wait, work, holds_host)
         return answer
 
     def _is_completed(self, original: Any, work: Any) -> bool:
@@ -140,7 +155,7 @@ class _Hooks:
 
     def _host_has_waited(self, work: Any) -> None:
         """A work's event is private. Waiting for it again shows it to the tap."""
-        self._wait_for_end(work, holds_host=True)
+        self._events.wait(work, holds_host=True)
         with contextlib.suppress(RuntimeError):  # The program asks for errors itself.
             work.get_future()  # Gloo's sends and receives have none, and each wait takes a further message.
             with self._hint(Hint.HOST_WAITS):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import sys
 import traceback
@@ -101,13 +100,7 @@ def install(feed: Feed, patches: Patches) -> None:
         event = original(*args, **kwargs)
         if kwargs.get("external", any(args[4:5])):
             graphs.external.add(vars(event).setdefault(_EXTERNAL, _External()))
-            follow_records()
         return event
-
-    @functools.cache
-    def follow_records() -> None:
-        """Few programs have an external event, and the others need not pay for each record."""
-        patches.wrap(torch.cuda.Event, "record", record)
 
     def record(original: Any, event: Any, *args: Any, **kwargs: Any) -> None:
         __tracebackhide__ = True
@@ -126,5 +119,6 @@ def install(feed: Feed, patches: Patches) -> None:
         original(device, pool)
 
     patches.wrap(torch.cuda.Event, "__new__", new_event)
+    patches.wrap(torch.cuda.Event, "record", record)
     patches.wrap(torch.cuda.memory, "_cuda_beginAllocateCurrentThreadToPool", enter_pool)
     patches.wrap(torch.cuda.memory, "_cuda_endAllocateToPool", leave_pool)

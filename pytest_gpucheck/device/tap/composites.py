@@ -1,7 +1,7 @@
 """Lets the tap leave out views and other composites, for as long as nobody else observes operators.
 
-torch reports an operator to all of its observers or to none. The tap notices a further observer at the first
-operator that it does see, which is too late for the composites before it. So those that we know of tell us first.
+torch reports an operator to all of its observers or to none. The tap notices a further observer at the next
+operator that it does see, which is too late for the composites before that. So we watch for torch's own.
 """
 
 from __future__ import annotations

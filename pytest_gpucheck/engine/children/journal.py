@@ -6,7 +6,7 @@ FOLDER/children/stranger-ID     a link whose text says why a child could not loa
 FOLDER/children/launched-PID    a link whose text names a child that may outlive the run
 FOLDER/released/PID             the child's pool ended it, in the normal course
 
-The run looks for news after each phase of each test. So one folder holds it all, and the first to write makes that.
+The run looks for news after each phase of each test, so one folder holds it all. The first writer makes it.
 """
 
 from __future__ import annotations

@@ -5,7 +5,7 @@ from projects import Project, named
 
 TESTS = """
 import json
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch._C import _profiler
@@ -14,7 +14,8 @@ VIEWS = ["aten::t", "aten::transpose", "aten::as_strided"]
 
 
 def names_in_trace(path):
-    return [node["name"] for node in json.loads(path.read_text())["nodes"] if node["name"].startswith("aten::")]
+    names = [node["name"] for node in json.loads(path.read_text())["nodes"]]
+    return [name for name in names if name.startswith("aten::")]
 
 
 def used_tensor():
@@ -38,11 +39,9 @@ def test_profiler():
 
 
 def test_legacy_profiler_on_a_thread():
-    x, seen = used_tensor(), []
-    thread = threading.Thread(target=lambda: seen.extend(profile_view(torch.autograd.profiler_legacy.profile(), x)))
-    thread.start()
-    thread.join()
-    assert seen == VIEWS
+    x = used_tensor()
+    with ThreadPoolExecutor() as pool:
+        assert pool.submit(profile_view, torch.autograd.profiler_legacy.profile(), x).result() == VIEWS
 
 
 def test_execution_trace(tmp_path):
@@ -67,11 +66,11 @@ def test_unannounced_observer_from_its_first_kernel_on(tmp_path):
 NUMERICS = """
 import torch
 
+infinite = torch.full((2,), torch.inf, device="cuda")
 torch.ones(2, device="cuda").softmax(0)
 
 
 def test_it():
-    infinite = torch.full((2,), torch.inf, device="cuda")
     infinite.softmax(0)
 """
 
@@ -98,4 +97,4 @@ def test_numerics_names_the_composite_that_was_called(tmp_path):
     project.write("test_it.py", NUMERICS)
     run = project.pytest("--gpucheck", "--gpucheck-checks=races,numerics", device="sim")
     (finding,) = run.findings()
-    assert "softmax" in finding["message"] and "_softmax" not in finding["message"]
+    assert "(aten::softmax)" in finding["message"]

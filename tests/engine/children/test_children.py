@@ -4,9 +4,10 @@ from pathlib import Path
 
 import pytest
 from harness import DEVICES, assert_as_labelled, labelled_tests, run_pytest
+from projects import Project, named
 
 from pytest_gpucheck.engine.children.isolated import Command
-from pytest_gpucheck.engine.children.launching import is_left_alone
+from pytest_gpucheck.engine.children.launching import VARIABLE, is_left_alone
 
 CASES = Path(__file__).with_name("cases")
 LINE = next(
@@ -141,6 +142,22 @@ def test_a_fork_that_a_gpu_would_refuse_is_not_checked(simulated):
         (reason,) = simulated.unchecked(test)[:1]
         assert "a fork of a process that has started CUDA" in reason and "spawn" in reason
     assert simulated.outcomes["test_simulated.py::test_fork_after_asking_for_a_gpu"] == "passed"
+
+
+def test_a_test_that_deletes_the_childrens_folder_is_not_checked(tmp_path):
+    project = Project(tmp_path)
+    project.write(
+        "test_it.py",
+        f"""
+        import os, shutil
+
+        def test_it():
+            shutil.rmtree(os.environ["{VARIABLE}"])
+        """,
+    )
+    run = project.pytest(*RACES, device="sim")
+    assert named(run, "passed") == {"test_it"}
+    assert "the results of child processes could not be read" in run.unchecked("::test_it")[0]
 
 
 def test_under_xdist():

@@ -1,4 +1,4 @@
-// Calls from Python to C++. pybind11 would do, but compiling it would add a third to the first run.
+// Calls from Python to C++. pybind11 would do, but the first run would wait for it to compile.
 #pragma once
 #include <Python.h>
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from pytest_gpucheck.device.kernel_events import Cause
 from pytest_gpucheck.instrument.build import build
+from pytest_gpucheck.instrument.functions import Functions, Signatures
 
 ROW_BYTES = 128  # A 32-bit register of a warp.
 WINDOW = 1 << 20  # The addresses set aside for each shared, local or parameter variable.
@@ -151,21 +152,18 @@ def vector_flags() -> list[str]:
 
 
 @functools.cache
-def library() -> ctypes.CDLL:
+def library() -> Functions:
     """Raises CannotStart."""
     flags = [*_FLAGS, "-fvisibility=hidden", *vector_flags()]
     folder = Path(__file__).with_name("native")
-    native = ctypes.CDLL(
-        str(build("ptx-engine", [folder], {"enums.h": _header()}, uses_torch=False, flags=flags))
-    )
+    path = build("ptx-engine", [folder], {"enums.h": _header()}, uses_torch=False, flags=flags)
     pointer, number = ctypes.c_void_p, ctypes.c_int64
-    for function, result, arguments in (
-        (native.ptx_load, pointer, (pointer, number, pointer, pointer, number, pointer, number, number)),
-        (native.ptx_unload, None, (pointer,)),
-        (native.ptx_start, pointer, (pointer, ctypes.POINTER(Launch))),
-        (native.ptx_run, ctypes.c_uint8, (pointer, number)),
-        (native.ptx_finish, None, (pointer, ctypes.POINTER(Report))),
-        (native.ptx_end, None, (pointer,)),
-    ):
-        function.restype, function.argtypes = result, arguments
-    return native
+    signatures: Signatures = {
+        "load": (pointer, pointer, number, pointer, pointer, number, pointer, number, number),
+        "unload": (None, pointer),
+        "start": (pointer, pointer, ctypes.POINTER(Launch)),
+        "run": (ctypes.c_uint8, pointer, number),
+        "finish": (None, pointer, ctypes.POINTER(Report)),
+        "end": (None, pointer),
+    }
+    return Functions(ctypes.CDLL(str(path)), "ptx_", signatures)

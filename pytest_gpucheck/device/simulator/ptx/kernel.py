@@ -103,7 +103,7 @@ class Kernel:
         """The machine's copy of the code."""
         native = interface.library()
         code, operands, names, initials, frame_bytes = self._encoded
-        program: int = native.ptx_load(
+        program: int = native.load(
             code.tobytes(),
             len(self._statements),
             operands.tobytes(),
@@ -113,7 +113,7 @@ class Kernel:
             len(initials) // 4,
             frame_bytes,
         )
-        weakref.finalize(self, native.ptx_unload, program).atexit = False
+        weakref.finalize(self, native.unload, program).atexit = False
         return program
 
     def variable_table(self, device: int) -> bytes:

@@ -45,14 +45,14 @@ def run(
         *(len(kernel.variables), len(views), len(written or b"") // 8, *launch.grid, *launch.block),
         *(launch.shared_bytes, launch.device, launch.is_triton, finds_races, budget, free_room),
     )
-    machine, report = native.ptx_start(kernel.program, request), interface.Report()
+    machine, report = native.start(kernel.program, request), interface.Report()
     try:
-        while (status := native.ptx_run(machine, _STEPS_BETWEEN_SIGNALS)) == Status.RUNNING:
+        while (status := native.run(machine, _STEPS_BETWEEN_SIGNALS)) == Status.RUNNING:
             pass
-        native.ptx_finish(machine, report)
+        native.finish(machine, report)
         return read_outcome(launch, Status(status), report)
     finally:
-        native.ptx_end(machine)
+        native.end(machine)
 
 
 @functools.lru_cache(maxsize=1024)
