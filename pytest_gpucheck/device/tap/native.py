@@ -73,13 +73,11 @@ _SIGNATURES: Signatures = {
 
 
 class Native(Functions):
+    """They keep the GIL, so that we cause no thread switch. Only `stop_log` lets go, as it may block."""
+
     def __init__(self, path: Path) -> None:
-        super().__init__(
-            ctypes.PyDLL(str(path)), "tap_", _SIGNATURES
-        )  # They keep the GIL, so no thread switches.
-        self.stop_log = Functions(
-            ctypes.CDLL(str(path)), "tap_", {"stop_log": (None,)}
-        ).stop_log  # It may block.
+        super().__init__(ctypes.PyDLL(str(path)), "tap_", _SIGNATURES)
+        self.stop_log = Functions(ctypes.CDLL(str(path)), "tap_", {"stop_log": (None,)}).stop_log
 
 
 @functools.cache

@@ -68,7 +68,7 @@ void release(Entry& entry, int site, int thread) {
     for (int stream : block.kept_for) log(KEEP_FOR, stream);
     log(FREE, block.storage ? HOST : block.state.owner);
   }
-  block.id = block.is_logged = block.is_followed = 0;
+  block.id = 0, block.is_logged = block.is_followed = false;
 }
 
 Blocks::iterator erase(Blocks& blocks, Blocks::iterator entry) {
@@ -391,8 +391,9 @@ int tap_live_blocks(int64_t since, const int64_t** numbers) {
   thread_local std::vector<int64_t> found;
   found.clear();
   Lock lock;
-  for (const auto& entry : device_blocks)
-    if (const auto& [address, block] = entry; block.state.allocated > since && !has_ended(entry))
+  release_ended(device_blocks);
+  for (const auto& [address, block] : device_blocks)
+    if (block.state.allocated > since)
       found.insert(found.end(), {block.state.allocated, block.device, int64_t(address), int64_t(block.size), block.origin});
   *numbers = found.data();
   return found.size();
