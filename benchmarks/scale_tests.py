@@ -18,9 +18,7 @@ WARM_UP = 300
 CONFTEST = f"""
 import gc, json, os, time
 import pytest
-from pytest_gpucheck.device import simulator
 
-simulator.install(2, 2 << 30)
 started, samples = 0, []
 
 def sample():
@@ -39,6 +37,11 @@ def pytest_unconfigure():
     sample()
     with open("samples.json", "w") as file:
         json.dump(samples, file)
+"""
+SIMULATOR_ALONE = """
+from pytest_gpucheck.device import simulator
+
+simulator.install(2)
 """
 TESTS = """
 import pytest
@@ -65,7 +68,7 @@ SETUPS = {
 def measure(tests: int, waits: bool, options: list[str]) -> tuple[float, float]:
     """Bytes and CPU seconds per test."""
     with tempfile.TemporaryDirectory() as scratch:
-        Path(scratch, "conftest.py").write_text(CONFTEST)
+        Path(scratch, "conftest.py").write_text(CONFTEST if options else CONFTEST + SIMULATOR_ALONE)
         Path(scratch, "test_suite.py").write_text(TESTS.format(tests=tests + WARM_UP, waits=waits))
         done = subprocess.run(
             [

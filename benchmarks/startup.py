@@ -6,6 +6,7 @@ python benchmarks/startup.py [--first-run]
 from __future__ import annotations
 
 import argparse
+import compileall
 import os
 import resource
 import statistics
@@ -13,6 +14,8 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+import pytest_gpucheck
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "prefetch"
 MOST_WHEN_OFF, MOST_AT_FIRST = 1.10, 12
@@ -37,7 +40,7 @@ def cost_when_off() -> float:
     return ratio
 
 
-def cost_at_first() -> float:
+def first_and_later() -> float:
     with tempfile.TemporaryDirectory() as cache:
         first, *others = (
             cpu_seconds(EXAMPLE, PLUGIN, "--gpucheck", "test_fixed.py", GPUCHECK_CACHE=cache)
@@ -45,14 +48,21 @@ def cost_at_first() -> float:
         )
     later = statistics.median(others)
     print(f"first run: {first:.1f} s; a later one: {later:.2f} s")
-    print(f"the first run takes {first / later:.1f} times a later one (at most {MOST_AT_FIRST})")
     return first / later
+
+
+def cost_at_first() -> float:
+    ratio = statistics.median(first_and_later() for _ in range(3))
+    print(f"the first run takes {ratio:.1f} times a later one (at most {MOST_AT_FIRST})")
+    return ratio
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first-run", action="store_true", help="Also build everything from an empty cache.")
     arguments = parser.parse_args()
+    # As after an install. Without bytecode, every run would pay for compiling our modules.
+    compileall.compile_dir(Path(pytest_gpucheck.__file__).parent, quiet=1)
     too_slow = cost_when_off() > MOST_WHEN_OFF
     return int((arguments.first_run and cost_at_first() > MOST_AT_FIRST) or too_slow)
 

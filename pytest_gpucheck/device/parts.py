@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 from pytest_gpucheck.device import effects, events, undefined
-from pytest_gpucheck.instrument.build import build, torch_folder
+from pytest_gpucheck.instrument.build import QUICK_TO_COMPILE, build, torch_folder
 from pytest_gpucheck.instrument.headers import c_enum, c_enum_of, header
 
 ORIGINS = ("user", "library", "plugin", "runner", "bottom", "printer")  # Whose code a frame is.
@@ -35,7 +35,7 @@ def tap() -> Path:
 def simulator() -> Path:
     """It holds a tap too, so that torch's headers are read once. A first run waits for this build."""
     headers = {**_tap_headers(), "undefined.h": undefined.as_header(), "effect_names.h": effects.as_header()}
-    return build("simulator", [_TAP, _SIMULATOR], headers, flags=["-O1"])
+    return build("simulator", [_TAP, _SIMULATOR], headers, flags=QUICK_TO_COMPILE)
 
 
 def _tap_headers() -> dict[str, str]:

@@ -26,6 +26,8 @@ _INSTALL_COMPILER = "Install one (Debian, Ubuntu: apt install g++; Fedora: dnf i
 _SECONDS_BETWEEN_SIGNS_OF_LIFE = 10
 _KEY_LENGTH = 16
 _SOURCES = (".c", ".cpp", ".h")
+# For a part that a first run waits for. GCC collects no garbage below 2 GB, and inlines in one pass.
+QUICK_TO_COMPILE = ("-O1", "--param=ggc-min-heapsize=2000000", "--param=early-inlining-insns=0")
 
 # Set by whoever captures the process's output, so that the user still sees why the run is waiting.
 uncaptured: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext

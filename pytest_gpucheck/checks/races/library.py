@@ -8,7 +8,7 @@ from ctypes import CFUNCTYPE, POINTER, c_bool, c_int32, c_int64, c_size_t, c_voi
 from pathlib import Path
 
 from pytest_gpucheck.device import events
-from pytest_gpucheck.instrument.build import build
+from pytest_gpucheck.instrument.build import QUICK_TO_COMPILE, build
 from pytest_gpucheck.instrument.functions import Functions, Signatures
 from pytest_gpucheck.instrument.headers import c_enum, header
 
@@ -48,5 +48,5 @@ def load() -> Functions:
         c_enum("Limits", {"ANY": ANY, "MAX_VIEWS": MAX_VIEWS}),
     )
     sources = [Path(__file__).with_name("native")]
-    path = build("detector", sources, {"shared.h": shared}, uses_torch=False, flags=["-O1"])
+    path = build("detector", sources, {"shared.h": shared}, uses_torch=False, flags=QUICK_TO_COMPILE)
     return Functions(ctypes.PyDLL(str(path)), "detector_", _SIGNATURES)
