@@ -62,7 +62,10 @@ class RealGpuTests:
             reason = reason or gap_that_stopped_a_child(results_of(report))
             if reason and not has_finding:
                 skip(report, item, reason)
-            elif not isinstance(report.longrepr, str) and Test(item.nodeid, item).runs_code:
+            elif (
+                not isinstance(report.longrepr, str)
+                and Test(item.nodeid, item, self.engine.run.sources).runs_code
+            ):
                 hint = _REAL_TOO if mixing.is_refusal(call.excinfo.value) else _WHERE_IT_RAN
                 append_to_failure(report, "\n".join([hint, *dict.fromkeys(reasons)]))
         add_results(report, self.engine.unchecked_on_device(item.nodeid, reasons))
