@@ -120,7 +120,7 @@ class Runner:
             found = self._not_checked(attempt, f"stopped while the checks ran: {error}")
             complaints.append(str(error))
         # The baseline must not turn a test that xfails strictly for this finding into a failure.
-        results = attempt.judge.apply(found, use_baseline=not _must_fail(item, report)) if found else []
+        results = attempt.judge.apply(found, use_baseline=not _must_fail(item, report))
         results += _earlier_errors(item, call.when, failing(results))
         attempt.results += results
         add_results(report, results)

@@ -36,8 +36,7 @@ class Detector:
         self.undecided: set[str] = set()
         self.blind_spots: set[int] = set()  # Each is an operator's number.
         self.streams: set[int] = set()  # Those that used memory, and HOST if it used pinned memory.
-        self._layout_of = layout_of
-        self._shapes: dict[int, Shape] = {}  # Until the next sweep of layouts.
+        self._shape = functools.lru_cache(maxsize=1 << 16)(lambda layout: Shape.of(layout_of(layout)))
         self._library = library.load()
         self._native = self._library.new(_JUDGE, self)
         weakref.finalize(self, self._library.delete, self._native).atexit = False
@@ -60,7 +59,7 @@ class Detector:
             raise self._faults.pop()
 
     def layouts_in_use(self) -> list[int]:
-        self._shapes.clear()
+        self._shape.cache_clear()
         numbers = library.Numbers()
         count = self._library.layouts(self._native, numbers)
         pairs: list[Race | Doubt] = [*self.races.values(), *self.doubts.values()]
@@ -93,11 +92,6 @@ class Detector:
         if not (is_sure := self._surely_share_a_byte(earlier, later)):
             self._doubt(earlier, later)
         return is_sure
-
-    def _shape(self, layout: int) -> Shape:
-        if layout not in self._shapes:
-            self._shapes[layout] = Shape.of(self._layout_of(layout))
-        return self._shapes[layout]
 
     def _span_of(self, layout: int) -> int:
         return self._shape(layout).span
